@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := runs/demo
+
+.PHONY: demo test lint
+
+# Train until the agent wins Pong, then film a game. If interrupted, it goes on where it was.
+demo: .venv/.installed
+	$(BIN)/python ddqn_atari.py --env Pong --preset fast --target-return 18 --resume --run-dir $(DEMO)
+	$(BIN)/python ddqn_atari.py --eval $(DEMO)/latest.pt --eval-episodes 1 --video $(DEMO)/pong.mp4
+	@echo "See $(DEMO)/curve.png and $(DEMO)/pong.mp4"
+
+test: .venv/.installed-dev
+	$(BIN)/python -m pytest --numprocesses 2
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/.installed: requirements.txt constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -r requirements.txt -c constraints.txt
+	touch $@
+
+.venv/.installed-dev: .venv/.installed requirements-dev.txt
+	$(BIN)/python -m pip install -r requirements-dev.txt -c constraints.txt
+	touch $@

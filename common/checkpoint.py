@@ -1,0 +1,96 @@
+"""Checkpoints: plain data, written whole or not at all, and read without running any code."""
+
+import io
+import os
+import zipfile
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from common.errors import NotFiniteError, RunError, UsageError
+
+FORMAT = 1
+
+
+class Stateful(Protocol):
+    """A network, an optimiser, or anything else that a checkpoint can hold."""
+
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Replace `path` in one move, so that a kill or a full disk leaves the old file as it was."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def copy_to_cpu(value: Any, name: str) -> Any:
+    """Copy nested tensors to the CPU. A NaN is refused: it must not replace a good checkpoint."""
+    if isinstance(value, dict):
+        return {key: copy_to_cpu(item, f"{name}/{key}") for key, item in value.items()}
+    if isinstance(value, torch.Tensor):
+        value = value.to("cpu", copy=True)
+        if not value.isfinite().all():
+            raise NotFiniteError(f"NaN or infinity in {name}, which was not saved")
+    return value
+
+
+def save_checkpoint(path: Path, contents: dict[str, Any]) -> None:
+    buffer = io.BytesIO()
+    torch.save(copy_to_cpu({"format": FORMAT, **contents}, path.name), buffer)
+    write_atomically(path, buffer.getvalue())
+
+
+def load_checkpoint(path: str | Path, script: str) -> dict[str, Any]:
+    """Read a checkpoint of `script`, or say why the file is not one."""
+    if not Path(path).is_file():
+        raise UsageError(f"there is no checkpoint file at {path}. Name one, such as RUN/latest.pt")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch itself skips the checksums
+                raise zipfile.BadZipFile
+        checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+        newer = checkpoint["format"] > FORMAT
+        if not newer and not {"script", "config", "step", "spaces", "model"} <= checkpoint.keys():
+            raise KeyError
+    except Exception as error:
+        raise UsageError(
+            f"{path} is cut short, damaged or not an rl-scripts checkpoint. Use another copy"
+        ) from error
+    if newer:
+        raise UsageError(
+            f"{path} has format {checkpoint['format']} and this version reads up to {FORMAT}. "
+            "Upgrade rl-scripts"
+        )
+    if checkpoint["script"] != script:
+        raise UsageError(f"{path} is a checkpoint of {checkpoint['script']}.py. Use that script")
+    return checkpoint
+
+
+def restore(part: Stateful, checkpoint: dict[str, Any], name: str) -> None:
+    try:
+        part.load_state_dict(checkpoint[name])
+    except (KeyError, RuntimeError, ValueError) as error:
+        raise UsageError(
+            f"the checkpoint's '{name}' is missing or does not fit its settings. Use another copy"
+        ) from error
+
+
+def check_spaces(checkpoint: dict[str, Any], spaces: dict[str, Any]) -> None:
+    """Refuse an environment that sees or acts otherwise than the one the agent learned in."""
+    if checkpoint["spaces"] != spaces:
+        raise UsageError(
+            f"the checkpoint was trained on {checkpoint['config']['env']} {checkpoint['spaces']}, "
+            f"but this environment has {spaces}. Use a version of the same task"
+        )

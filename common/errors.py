@@ -1,0 +1,47 @@
+"""The ways in which a script ends early, and the exit code of each."""
+
+import signal
+import sys
+import traceback
+
+from tqdm import tqdm
+
+
+class UsageError(ValueError):
+    """Bad input, found before any work was done."""
+
+
+class RunError(RuntimeError):
+    """Something failed while the agent was training or playing."""
+
+
+class NotFiniteError(RunError):
+    """A NaN or an infinity appeared, so the weights in memory are not to be trusted."""
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM's counterpart to Ctrl-C."""
+
+
+def say(message: str) -> None:
+    """Print to standard error without tearing the progress bar."""
+    tqdm.write(message, file=sys.stderr)
+
+
+def describe(error: BaseException) -> str:
+    """An exception and the place that raised it, on one line."""
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {' '.join(str(error).split())}{place}"
+
+
+def exit_code(error: BaseException) -> int:
+    """Explain an expected failure and return its exit code. A bug keeps its traceback."""
+    if isinstance(error, SystemExit) and not error.code:  # --help
+        return 0
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + (signal.SIGTERM if isinstance(error, Terminated) else signal.SIGINT)
+    if not isinstance(error, UsageError | RunError | OSError):
+        raise error
+    say(f"error: {error}")
+    return 2 if isinstance(error, UsageError) else 1

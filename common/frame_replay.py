@@ -1,0 +1,90 @@
+"""A replay memory for Atari that stores each frame once and rebuilds the stacks when sampled."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from common.step import Step
+
+
+class Transitions(NamedTuple):
+    """B stretches of play, each n steps long unless a life or a game ended sooner."""
+
+    observation: np.ndarray  # (B, stack, H, W) uint8
+    action: np.ndarray  # (B,) the first one
+    rewards: np.ndarray  # (B, n) zero past the end
+    steps: np.ndarray  # (B,) how many of the n were taken
+    terminal: np.ndarray  # (B,) there is nothing to bootstrap from
+    next_observation: np.ndarray  # (B, stack, H, W) `steps` later; meaningless where terminal
+
+
+class FrameReplay:
+    """A ring of rows, one a round of N environments, that holds the last `capacity` transitions."""
+
+    def __init__(self, capacity: int, num_envs: int, shape: list[int], n_step: int = 1) -> None:
+        self.stack, *frame_shape = shape
+        self.num_envs, self.n_step = num_envs, n_step
+        self.usable_rows = -(-capacity // num_envs)
+        # The oldest transition needs the frames before it, and the newest the n after it.
+        self.rows = self.usable_rows + self.stack - 1 + n_step
+        self.added = 0
+        ring = (self.rows, num_envs)
+        self.frames = np.zeros((*ring, *frame_shape), dtype=np.uint8)  # the newest of each stack
+        self.depth = np.zeros(ring, dtype=np.int8)  # how many frames of the stack are not padding
+        self.action = np.zeros(ring, dtype=np.uint8)
+        self.reward = np.zeros(ring, dtype=np.float32)
+        self.terminal = np.zeros(ring, dtype=bool)
+        self.truncated = np.zeros(ring, dtype=bool)
+        self.final_frames: dict[tuple[int, int], np.ndarray] = {}  # of the truncated games
+        self.next_depth = np.ones(num_envs, dtype=np.int8)
+
+    @staticmethod
+    def bytes_needed(capacity: int, frame_size: int) -> int:
+        return capacity * (frame_size**2 + 8)
+
+    def __len__(self) -> int:
+        """How many transitions can be sampled."""
+        return self.num_envs * min(max(self.added - self.n_step, 0), self.usable_rows)
+
+    def add(
+        self, observation: np.ndarray, action: np.ndarray, reward: np.ndarray, step: Step
+    ) -> None:
+        """Store one round: `action` in `observation` led to `step`, and is paid `reward`."""
+        row = self.added % self.rows
+        for env in np.flatnonzero(self.truncated[row]):
+            del self.final_frames[row, int(env)]
+        for env in np.flatnonzero(step.truncated):
+            self.final_frames[row, int(env)] = step.final_observation[env, -1].copy()
+        self.frames[row], self.depth[row] = observation[:, -1], self.next_depth
+        self.action[row], self.reward[row] = action, reward
+        self.terminal[row], self.truncated[row] = step.terminal, step.truncated
+        self.next_depth = np.where(step.restarted, 1, np.minimum(self.next_depth + 1, self.stack))
+        self.added += 1
+
+    def sample(self, batch_size: int, rng: np.random.Generator) -> Transitions:
+        age, env = np.divmod(rng.integers(len(self), size=batch_size), self.num_envs)
+        first = (self.added - self.n_step - 1 - age) % self.rows
+        window = (first[:, None] + np.arange(self.n_step)) % self.rows, env[:, None]  # (B, n)
+        ends = self.terminal[window] | self.truncated[window]
+        taken = ends.cumsum(axis=1) - ends == 0  # up to and including the first end
+        steps = taken.sum(axis=1)
+        last = (first + steps - 1) % self.rows
+
+        next_observation = self.stacks(last + 1, env, self.depth[last, env] + 1)
+        for i in np.flatnonzero(self.truncated[last, env]):  # the next row is another game's
+            next_observation[i, -1] = self.final_frames[int(last[i]), int(env[i])]
+        return Transitions(
+            self.stacks(first, env, self.depth[first, env]),
+            self.action[first, env].astype(np.int64),
+            self.reward[window] * taken,
+            steps,
+            self.terminal[last, env],
+            next_observation,
+        )
+
+    def stacks(self, row: np.ndarray, env: np.ndarray, depth: np.ndarray) -> np.ndarray:
+        """The stacks that end at these rows, black before their game's first frame."""
+        back = np.arange(self.stack - 1, -1, -1)
+        stacks = self.frames[(row[:, None] - back) % self.rows, env[:, None]]
+        stacks[back >= depth[:, None]] = 0
+        return stacks

@@ -1,0 +1,74 @@
+"""What the machine has to offer: processors, memory and devices."""
+
+import contextlib
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+import torch
+
+from common.errors import UsageError
+
+TORCH_THREADS = torch.get_num_threads()  # torch's own choice, which obeys OMP_NUM_THREADS
+
+
+def read_limits(*names: str) -> list[int]:
+    """The numbers in those files of this process's control group and of the groups above it."""
+    root = Path("/sys/fs/cgroup")
+    groups = {root}
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, name = line.split(":", 2)
+            group = Path(name.lstrip("/"))
+            groups |= {root / controller / part for part in (group, *group.parents)}
+    limits = []
+    for path in (group / name for group in groups for name in names):
+        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+            amount, *period = map(int, path.read_text().split())
+            limits.append(-(-amount // period[0]) if period else amount)
+    return limits
+
+
+def cpu_count() -> int:
+    """The processors that this process may use, under taskset, Slurm or a container's quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([allowed or 1, *read_limits("cpu.max")])
+
+
+def memory_bytes() -> tuple[float, float]:
+    """The RAM that this machine or container has, and how much is free; infinite if unknown."""
+    total = free = float("inf")
+    if hasattr(os, "sysconf"):
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    elif platform.system() == "Windows":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size
+        ctypes.CDLL("kernel32").GlobalMemoryStatusEx(status)
+        total, free = status[1], status[2]
+    with contextlib.suppress(OSError, IndexError):
+        free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+    total = min([total, *read_limits("memory.max", "memory.limit_in_bytes")])
+    return total, min(free, total)
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and not torch.cuda.is_available():
+        raise UsageError(
+            "--device cuda: torch finds no CUDA device. Use --device cpu, "
+            "or install a CUDA build: pip install --force-reinstall torch"
+        )
+    if name == "mps" and not torch.backends.mps.is_available():
+        raise UsageError("--device mps: torch finds no Apple GPU. Use --device cpu")
+    return torch.device(name)
+
+
+def tune_process(threads: int) -> None:
+    """Give torch at most so many threads, and have malloc keep the buffers that it frees."""
+    torch.set_num_threads(max(1, min(threads, TORCH_THREADS)))
+    if platform.libc_ver()[0] == "glibc":
+        # Left alone, glibc returns each large tensor to the kernel and faults it in again.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
+        libc.mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD

@@ -1,0 +1,280 @@
+"""One training run's bookkeeping: its step, when it stops, and what it saves."""
+
+import argparse
+import contextlib
+import importlib.metadata
+import importlib.util
+import json
+import math
+import platform
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.checkpoint import (
+    Stateful,
+    check_spaces,
+    load_checkpoint,
+    restore,
+    save_checkpoint,
+    write_atomically,
+)
+from common.errors import NotFiniteError, Terminated, UsageError, say
+from common.folder import Table, draw_curve, lock_folder, monitor_preamble
+from common.ids import MADE_BY_USER
+from common.machine import memory_bytes
+from common.progress import PROGRESS_COLUMNS, RETURN_COLUMNS, Progress
+from common.step import Envs, Episode, seed_for
+
+RECENT_EPISODES = 20
+SECONDS_BETWEEN_REPORTS = 5
+RUN_FILES = ("latest.pt", "best.pt", "config.json", "monitor.csv", "progress.csv", "eval.csv")
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in ("torch", "gymnasium", "ale-py", "numpy", "scipy", "mujoco"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+class Run:
+    """A new Run only looks at its folder. `with run.open(...)` writes it, and saves on leaving."""
+
+    def __init__(self, args: argparse.Namespace, make_env: object = None) -> None:
+        if make_env:
+            args = argparse.Namespace(**vars(args) | {"env": MADE_BY_USER})
+        self.args, self.launched = args, time.monotonic()
+        name = "-".join([args.script, re.sub(r"[^\w.-]+", "_", args.env), str(args.seed)])
+        self.folder = Path(args.run_dir or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+        while not args.run_dir and self.folder.exists():  # two runs in one second
+            self.folder = self.folder.with_name(self.folder.name + "+")
+        if args.tensorboard and not importlib.util.find_spec("tensorboard"):
+            raise UsageError("--tensorboard needs an extra: pip install tensorboard")
+        if (self.folder / ".lock").exists():
+            lock_folder(self.folder).close()
+        self.signal, self.signalled_at = 0, math.inf
+        self.warnings: list[str] = []  # shown once the run starts
+        self.counters: dict[str, int] = {}  # reported as they stand, where `log` averages
+        self.read_folder()
+        self.seed = seed_for(args.seed, "training", self.step)  # a resumed run plays new games
+        if self.complete:
+            say(f"{self.folder} finished at step {self.step}. A larger --total-steps extends it")
+
+    def read_folder(self) -> None:
+        self.saved: dict[str, Any] = {}
+        if self.args.resume and (self.folder / "latest.pt").exists():
+            self.saved = load_checkpoint(self.folder / "latest.pt", self.args.script)
+        elif any((self.folder / name).exists() for name in RUN_FILES):
+            mend = "It has no latest.pt to resume, so" if self.args.resume else "Add --resume, or"
+            raise UsageError(f"{self.folder} already holds a run. {mend} use another --run-dir")
+        self.step: int = self.saved.get("step", 0)
+        self.previous_step = self.step
+        self.episodes: int = self.saved.get("episodes", 0)
+        self.earlier_seconds: float = self.saved.get("seconds", 0.0)
+        self.recent = deque(self.saved.get("recent_returns", []), maxlen=RECENT_EPISODES)
+        same_target = self.saved.get("config", {}).get("target_return") == self.args.target_return
+        self.on_target: bool = self.meets_target() or (
+            same_target and self.saved.get("on_target", False)
+        )
+        self.best = -math.inf
+        if (self.folder / "best.pt").exists():  # it can be newer than latest.pt
+            self.best = load_checkpoint(self.folder / "best.pt", self.args.script)["score"]
+
+    def check_replay(self, needed: int, first_update: int) -> None:
+        """Refuse a replay memory that cannot fit, and warn of a run too short to use it."""
+        total, free = memory_bytes()
+        size = f"--buffer-size {self.args.buffer_size} needs {needed / 1e9:.1f} GB"
+        if needed > total:
+            raise UsageError(f"{size}, and this machine has {total / 1e9:.1f} GB of RAM. Lower it")
+        if needed > free:
+            self.warnings.append(f"{size} when full, and only {free / 1e9:.1f} GB of RAM is free")
+        if self.args.total_steps <= self.step + first_update:
+            self.warnings.append(
+                f"nothing will be learned: updates start after {first_update} steps have filled "
+                f"the replay memory, and --total-steps is {self.args.total_steps}"
+            )
+
+    @contextlib.contextmanager
+    def open(self, envs: Envs, columns: Sequence[str], **parts: Stateful) -> Iterator[None]:
+        """Train within this. `parts` go into each checkpoint, and are restored on a resume."""
+        self.spaces, self.parts = envs.spaces, parts
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock = lock_folder(self.folder)
+        except OSError as error:
+            raise UsageError(
+                f"cannot use {self.folder}: {error.strerror}. Change --run-dir"
+            ) from error
+        with lock, self.catching_signals():
+            table = self.start_files(columns)
+            say(envs.description)
+            say(
+                f"{f'resuming from step {self.step}' if self.step else 'training'} in {self.folder}"
+            )
+            for warning in self.warnings:
+                say(f"warning: {warning}")
+            self.progress = Progress(self.args, self.folder, table, self.step, self.seconds)
+            with contextlib.closing(self.progress):
+                try:
+                    yield
+                except NotFiniteError:
+                    raise  # latest.pt stays as it was
+                except BaseException:
+                    self.save()
+                    raise
+                self.save()
+                self.report()
+            say(f"saved step {self.step} to {self.folder / 'latest.pt'}")
+            if not self.complete:
+                say(f"resume with: {self.resume_command()}")
+        if self.signal:
+            raise KeyboardInterrupt if self.signal == signal.SIGINT else Terminated
+
+    def start_files(self, columns: Sequence[str]) -> Table:
+        self.read_folder()  # again, now that no other process can change it
+        if self.saved:
+            check_spaces(self.saved, self.spaces)
+            for name, part in self.parts.items():
+                restore(part, self.saved, name)
+        self.saved = {}
+        preamble = monitor_preamble(self.args.env)
+        self.monitor = Table(self.folder / "monitor.csv", [*"rlt", "step"], self.step, preamble)
+        self.evaluations = Table(self.folder / "eval.csv", ["step", "mean", "std"], self.step)
+        table = Table(self.folder / "progress.csv", [*PROGRESS_COLUMNS, *columns], self.step)
+        self.save_latest()  # first, so that a folder with any file in it can be resumed
+        config = json.dumps(
+            {**vars(self.args), "versions": library_versions()}, indent=2, default=str
+        )
+        write_atomically(self.folder / "config.json", config.encode() + b"\n")
+        for log in (self.monitor, self.evaluations, table):
+            log.start()
+        return table
+
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Ctrl-C and SIGTERM only set a flag, so the loop ends between two updates."""
+
+        def handle(number: int, _frame: object) -> None:
+            if time.monotonic() > self.signalled_at + 5:  # asked again: the loop must be stuck
+                raise KeyboardInterrupt if number == signal.SIGINT else Terminated
+            if not self.signal:
+                self.signal, self.signalled_at = number, time.monotonic()
+
+        with contextlib.ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    before = signal.signal(number, handle)
+                    stack.callback(signal.signal, number, before or signal.SIG_DFL)
+            yield
+
+    def resume_command(self) -> str:
+        script = Path(sys.argv[0] if sys.argv else "")
+        if self.args.script not in script.stem.replace("-", "_"):  # a notebook, or a user's program
+            script = Path(f"{self.args.script}.py")
+        words = ["python", str(script)] if script.suffix == ".py" else [script.stem]
+        words += ["--resume", "--run-dir", str(self.folder)]
+        words += ["--env", self.args.env] if ":" in self.args.env else []
+        return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+
+    @property
+    def seconds(self) -> float:
+        return self.earlier_seconds + time.monotonic() - self.launched
+
+    def meets_target(self) -> bool:
+        if self.args.target_return is None or len(self.recent) < RECENT_EPISODES:
+            return False
+        return bool(sum(self.recent) / RECENT_EPISODES >= self.args.target_return)
+
+    @property
+    def complete(self) -> bool:
+        return self.step >= self.args.total_steps or self.on_target
+
+    @property
+    def interrupted(self) -> bool:
+        minutes = (time.monotonic() - self.launched) / 60
+        return bool(self.signal) or minutes >= (self.args.max_minutes or math.inf)
+
+    @property
+    def running(self) -> bool:
+        return not (self.complete or self.interrupted)
+
+    def advance(self, steps: int, episodes: Sequence[Episode]) -> None:
+        """Count steps that were taken, and the episodes that ended in them."""
+        self.previous_step, self.step = self.step, self.step + steps
+        for score, length, _ in episodes:
+            self.monitor.append({"r": score, "l": length, "t": self.seconds, "step": self.step})
+            self.recent.append(score)
+            self.episodes += 1
+            self.on_target = self.on_target or self.meets_target()
+        if episodes:
+            mean = sum(self.recent) / len(self.recent)
+            self.progress.bar.set_postfix_str(f"return {mean:.1f}", refresh=False)
+        self.progress.bar.update(steps)
+
+    def passed(self, every: int) -> int:
+        """How many multiples of `every` the last `advance` passed. Never any if `every` is 0."""
+        return self.step // every - self.previous_step // every if every else 0
+
+    def log(self, **values: float) -> None:
+        """Note losses and the like for the next report. One that is not finite stops the run."""
+        self.progress.log(values, self.step)
+
+    def report(self) -> None:
+        facts: dict[str, float] = {**self.counters, "episodes": self.episodes}
+        if self.recent:
+            summaries: list[Any] = [np.mean, np.median, min, max]
+            facts |= {
+                k: float(f(self.recent)) for k, f in zip(RETURN_COLUMNS, summaries, strict=True)
+            }
+        self.progress.report(self.step, self.seconds, facts)
+
+    def report_and_save(self, report_every: int | None = None) -> None:
+        """Do whichever is due. Reports go by the clock, unless told their distance in steps."""
+        waited = self.seconds - self.progress.seconds >= SECONDS_BETWEEN_REPORTS
+        if waited if report_every is None else self.passed(report_every):
+            self.report()
+        if self.passed(self.args.save_every):
+            self.save()
+
+    def record_evaluation(self, episodes: Sequence[Episode], model: Stateful) -> None:
+        """Log the evaluation of `model`, and keep it as best.pt if none was better."""
+        if len(episodes) < self.args.eval_episodes:  # it was interrupted
+            return
+        scores = [episode.score for episode in episodes]
+        mean, std = float(np.mean(scores)), float(np.std(scores))
+        self.evaluations.append({"step": self.step, "mean": mean, "std": std})
+        self.progress.plot(self.step, {"eval_mean": mean})
+        cut = sum(episode.cut for episode in episodes)
+        say(f"step {self.step} | evaluation {mean:.1f} +- {std:.1f}" + f" | {cut} cut" * bool(cut))
+        if mean > self.best:
+            self.best = mean
+            self.save_agent("best.pt", model, score=mean)
+
+    def save_agent(self, name: str, model: Stateful, **more: Any) -> None:
+        """Write what `--eval` needs, and `more`."""
+        config = json.loads(json.dumps(vars(self.args), default=str))  # a Path would not load
+        header = {"script": self.args.script, "config": config, "step": self.step}
+        contents = {**header, "spaces": self.spaces, "model": model.state_dict(), **more}
+        save_checkpoint(self.folder / name, contents)
+
+    def save_latest(self, name: str = "latest.pt") -> None:
+        states = {key: part.state_dict() for key, part in self.parts.items() if key != "model"}
+        states |= {"seconds": self.seconds, "episodes": self.episodes}
+        states |= {"recent_returns": list(self.recent), "on_target": self.on_target}
+        self.save_agent(name, self.parts["model"], **states)
+
+    def save(self) -> None:
+        self.save_latest()
+        draw_curve(self.folder, f"{self.args.script} on {self.args.env}", RECENT_EPISODES)

@@ -1,0 +1,56 @@
+"""What a batch of environments gives back, be they Atari games or anything else."""
+
+import hashlib
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+LONGEST_EPISODE = 27_000  # steps: half an hour of Atari
+
+
+class Episode(NamedTuple):
+    score: float  # the sum of raw rewards over a whole game
+    length: int
+    cut: bool  # by a time limit
+
+
+class Step(NamedTuple):
+    """One step of N environments. Those that ended have been reset already."""
+
+    observation: np.ndarray  # (N, ...) what to act on next
+    reward: np.ndarray  # (N,) raw
+    terminal: np.ndarray  # (N,) nothing to bootstrap from: the episode ended, or a life was lost
+    truncated: np.ndarray  # (N,) a time limit, and not terminal: bootstrap from final_observation
+    restarted: np.ndarray  # (N,) `observation` is the first of a new episode
+    final_observation: np.ndarray  # (N, ...) what the action led to, before any reset
+    episodes: list[Episode]  # those that just ended
+
+
+class Envs(Protocol):
+    description: str
+    spaces: dict[str, Any]  # plain data, so that a checkpoint can rebuild its network
+
+    def reset(self, seed: int) -> np.ndarray: ...
+    def step(self, action: np.ndarray) -> Step: ...
+
+
+class Scoreboard:
+    """Adds raw rewards up into whole episodes."""
+
+    def __init__(self, num_envs: int) -> None:
+        self.score = np.zeros(num_envs)
+        self.length = np.zeros(num_envs, dtype=np.int64)
+
+    def add(self, reward: np.ndarray, ended: np.ndarray, cut: np.ndarray) -> list[Episode]:
+        self.score += reward
+        self.length += 1
+        episodes = []
+        for i in np.flatnonzero(ended):
+            episodes.append(Episode(float(self.score[i]), int(self.length[i]), bool(cut[i])))
+            self.score[i] = self.length[i] = 0
+        return episodes
+
+
+def seed_for(seed: int, *purpose: str | int) -> int:
+    """A seed below 2**31 for one purpose. Unlike seed + i, no two runs share a stream."""
+    return int.from_bytes(hashlib.sha256(repr((seed, *purpose)).encode()).digest()[:4]) >> 1
