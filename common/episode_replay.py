@@ -1,0 +1,86 @@
+"""A replay memory of episodes, kept end to end in flat arrays and sampled as padded sequences."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from common.step import Step
+
+
+class Sequences(NamedTuple):
+    """B stretches of T steps, each from one episode. Those that are shorter end in zeros."""
+
+    observations: np.ndarray  # (T + 1, B, observation)
+    actions: np.ndarray  # (T + 1, B, action) the one *before* each observation; 0 at the start
+    rewards: np.ndarray  # (T, B)
+    terminal: np.ndarray  # (T, B)
+    mask: np.ndarray  # (T, B) the steps to learn from: neither context nor padding
+
+
+class EpisodeReplay:
+    """A ring that holds the last `capacity` steps of one environment, the open episode included.
+
+    Steps and episodes are numbered from the first ever added, and stored at number % capacity.
+    """
+
+    def __init__(self, capacity: int, observation_size: int, action_size: int) -> None:
+        self.capacity, self.added, self.open_episode = capacity, 0, 0
+        self.observations = np.zeros((capacity, 2, observation_size), np.float32)  # before, after
+        self.actions = np.zeros((capacity, 2, action_size), np.float32)  # the previous, this one
+        self.reward = np.zeros(capacity, np.float32)
+        self.terminal = np.zeros(capacity, bool)
+        self.episode = np.zeros(capacity, np.int64)
+        self.spans = np.zeros((capacity, 2), np.int64)  # of each episode: first step, last step + 1
+        self.open_start = 0
+
+    @staticmethod
+    def bytes_needed(capacity: int, observation_size: int, action_size: int) -> int:
+        return capacity * (8 * (observation_size + action_size) + 29)
+
+    def __len__(self) -> int:
+        return min(self.added, self.capacity)
+
+    def add(self, observation: np.ndarray, action: np.ndarray, step: Step) -> None:
+        """Store that `action` in `observation` led to `step`. Each has a batch axis of one."""
+        slot = self.added % self.capacity
+        self.actions[slot, 0] = self.actions[slot - 1, 1] if self.added > self.open_start else 0
+        self.actions[slot, 1] = action[0]
+        self.observations[slot] = observation[0], step.final_observation[0]
+        self.reward[slot], self.terminal[slot] = step.reward[0], step.terminal[0]
+        self.episode[slot] = self.open_episode
+        self.added += 1
+        self.spans[self.open_episode % self.capacity] = self.open_start, self.added
+        if step.restarted[0]:
+            self.open_episode, self.open_start = self.open_episode + 1, self.added
+
+    def sample(
+        self, batch_size: int, length: int, context: int, rng: np.random.Generator
+    ) -> Sequences:
+        """Windows of `context + length` steps, or whole episodes if `length` is 0."""
+        oldest = self.added - len(self)
+        if length:
+            anchor = rng.integers(oldest, self.added, size=batch_size)
+            episode = self.episode[anchor % self.capacity]
+        else:
+            first, last = self.episode[np.array([oldest, self.added - 1]) % self.capacity]
+            episode = rng.integers(first, last + 1, size=batch_size)
+        start, end = self.spans[episode % self.capacity].T
+        begin = np.maximum(start, oldest)  # the oldest episode may have lost its first steps
+        if length:  # put the anchor anywhere in the trained part, then slide into the episode
+            wanted = anchor - rng.integers(length, size=batch_size) - context
+            begin = np.maximum(begin, np.minimum(wanted, end - context - length))
+            end = np.minimum(end, begin + context + length)
+
+        time = np.arange((end - begin).max())[:, None]  # (T, 1)
+        slots, real = (begin + time) % self.capacity, begin + time < end  # (T, B)
+
+        def unrolled(pairs: np.ndarray) -> np.ndarray:
+            return np.concatenate([pairs[slots[:1], 0], pairs[slots, 1] * real[:, :, None]])
+
+        return Sequences(
+            unrolled(self.observations),
+            unrolled(self.actions),
+            self.reward[slots] * real,
+            self.terminal[slots] & real,
+            real & ((time >= context) | (begin == start)),  # a true start needs no context
+        )
