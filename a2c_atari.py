@@ -14,6 +14,8 @@ Unlike the paper, one learner steps all the games together, with DQN's larger ne
 learning rate. `--preset fast` uses a small network and Adam.
 
 Shapes: T steps in a rollout, N games, A actions.
+
+As one file: python tools/bundle.py a2c_atari.py -o my_a2c.py
 """
 
 import argparse

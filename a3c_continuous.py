@@ -16,6 +16,8 @@ shared Adam. The default, `--preset fast`, also normalises observations and rewa
 environments in each worker, keeps the variance above a floor and anneals the learning rate.
 
 Shapes: T steps in a rollout, N environments in a worker, A action dimensions.
+
+As one file: python tools/bundle.py a3c_continuous.py -o my_gaussian.py
 """
 
 import argparse

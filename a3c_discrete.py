@@ -14,6 +14,8 @@ Unlike the paper, the memory is a GRU over single frames and the optimiser is a 
 `--preset fast` uses a small network over stacked frames, and many environments in each worker.
 
 Shapes: T steps in a rollout, N environments in a worker, A actions.
+
+As one file: python tools/bundle.py a3c_discrete.py -o my_a3c.py
 """
 
 import argparse
@@ -104,7 +106,10 @@ class ActorCritic(nn.Module):
         # fmt: off
         if not self.pixels:
             features = 128
-            self.encoder = nn.Sequential(nn.Linear(shape[0], features), nn.ELU())
+            self.encoder = nn.Sequential(
+                nn.Linear(shape[0], features), nn.ReLU(),
+                nn.Linear(features, features), nn.LayerNorm(features), nn.ReLU(),
+            )
         elif not self.small:
             self.scale, features = 255.0, 800
             self.encoder = nn.Sequential(

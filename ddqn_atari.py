@@ -14,6 +14,8 @@ rather than DeepMind's centred one, and let epsilon fall on to 0.01. `--preset f
 network, a dueling head, n-step returns, Adam, and many games at once.
 
 Shapes: N games, B transitions in a batch, n steps in a transition, A actions.
+
+As one file: python tools/bundle.py ddqn_atari.py -o my_ddqn.py
 """
 
 import argparse

@@ -11,9 +11,11 @@ LSTM, and both are trained through time on replayed stretches of episodes:
 
 Unlike the paper, it learns from short windows unless told `--trajectory-length 0`, updates as it
 plays, and passes each LSTM's input round it as well. The default, `--preset fast`, also scales the
-rewards and keeps the actor off the flat ends of its tanh.
+rewards, anneals the learning rates and keeps the actor off the flat ends of its tanh.
 
 Shapes: T steps in a window, B windows in a batch, A action dimensions.
+
+As one file: python tools/bundle.py rdpg.py -o my_rdpg.py
 """
 
 import argparse
@@ -52,6 +54,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "action_penalty": 0.0,
         "critic_lr": 1e-3,
         "actor_lr": 1e-4,
+        "anneal_lr": False,
         "tau": 0.001,
         "batch_size": 64,
         "trajectory_length": 5,
@@ -70,6 +73,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = Parser(SCRIPT, __doc__, PRESETS)
     parser.set_defaults(env="Pendulum-v1", preset="fast", total_steps=15_000)
     parser.set_defaults(save_every=5_000, eval_every=5_000)
+    switch = argparse.BooleanOptionalAction
     # fmt: off
     add = parser.add_argument_group("RDPG").add_argument
     add("--hide-velocity", action="store_true", help="show positions only, so memory is needed")
@@ -77,9 +81,10 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--lstm-size", type=positive_count, default=64, help="units in each LSTM")
     add("--gamma", "--discount", type=fraction, default=0.95, help="discount")
     add("--reward-scale", type=positive, default=0.1, help="multiplies rewards, for learning only")
-    add("--action-penalty", type=non_negative, default=0.01, help="on the squared pre-tanh action")
+    add("--action-penalty", type=non_negative, default=0.01, help="on saturating the actor's tanh")
     add("--critic-lr", "--rate", type=positive, default=3e-3, help="the critic's learning rate")
     add("--actor-lr", "--prate", type=positive, default=1e-3, help="the actor's learning rate")
+    add("--anneal-lr", action=switch, default=True, help="lower both to 0 at --total-steps")
     add("--tau", type=fraction, default=0.03, help="how far the targets follow in an update")
     add = parser.add_argument_group("replay").add_argument
     add("--buffer-size", "--rmsize", type=positive_count, default=1_000_000, help="steps held")
@@ -103,7 +108,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 
 
 class History(nn.Module):
-    """Sums up what has been seen and done so far. Without an LSTM it knows only what it sees now."""
+    """Sums up what has been seen and done. Without an LSTM it knows only what it sees now."""
 
     def __init__(self, observation_size: int, action_size: int, lstm_size: int) -> None:
         super().__init__()
@@ -142,7 +147,7 @@ class Actor(nn.Module):
 
 
 class Critic(nn.Module):
-    """Q(h, a). The action joins after the LSTM, so trying another leaves the history alone."""
+    """Q(h, a). The action joins after the LSTM: trying another changes no history."""
 
     def __init__(self, observation_size: int, action_size: int, lstm_size: int) -> None:
         super().__init__()
@@ -165,6 +170,10 @@ def noise_scale_at(step: int, warmup: int, decay_over: int, floor: float) -> flo
     return max(1 - max(step - warmup, 0) / decay_over, floor)
 
 
+def learning_rate_at(step: int, lr: float, total_steps: int, anneal: bool) -> float:
+    return lr * max(1 - step / total_steps, 0) if anneal else lr
+
+
 @torch.no_grad()
 def q_targets(
     target_actor: Actor,
@@ -183,8 +192,9 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     return values.where(mask, 0).sum() / mask.sum().clamp(min=1)
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor, lr: float) -> None:
     """One step, with gradients for this optimiser's network alone."""
+    optimizer.param_groups[0]["lr"] = lr
     optimizer.zero_grad()
     loss.backward(inputs=optimizer.param_groups[0]["params"])
     optimizer.step()
@@ -205,6 +215,7 @@ def update(
     critic_optimizer: torch.optim.Optimizer,
     batch: Sequences,
     args: argparse.Namespace,
+    lr_scale: float = 1.0,
 ) -> dict[str, float]:
     """One step for the critic, then one for the actor against the critic as it now is."""
     device = actor.history.embed.weight.device
@@ -217,12 +228,13 @@ def update(
 
     q = critic(seen, previous, taken)
     critic_loss = masked_mean(nn.functional.smooth_l1_loss(q, y, reduction="none"), mask)
-    descend(critic_optimizer, critic_loss)
+    descend(critic_optimizer, critic_loss, lr_scale * args.critic_lr)
 
     unbounded, _ = actor(seen, previous)
-    penalty = args.action_penalty * unbounded.square().mean(dim=-1)  # tanh's ends have no slope
+    excess = (unbounded.abs() - 1.5).relu()  # out there tanh has no slope to find the way back by
+    penalty = args.action_penalty * excess.square().mean(dim=-1)
     actor_loss = masked_mean(penalty - critic(seen, previous, unbounded.tanh()), mask)
-    descend(actor_optimizer, actor_loss)
+    descend(actor_optimizer, actor_loss, lr_scale * args.actor_lr)
 
     soft_update(target_actor, actor, args.tau)
     soft_update(target_critic, critic, args.tau)
@@ -311,7 +323,8 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
                 batch = replay.sample(
                     args.batch_size, args.trajectory_length, args.context_steps, rng
                 )
-                run.log(**update(actor, **parts, batch=batch, args=args))
+                lr_scale = learning_rate_at(run.step, 1.0, args.total_steps, args.anneal_lr)
+                run.log(**update(actor, **parts, batch=batch, args=args, lr_scale=lr_scale))
 
             run.log(noise_scale=scale)
             if run.passed(args.eval_every):

@@ -41,7 +41,7 @@ class AtariGames:
         if args.env_kwargs:
             raise UsageError("--env-kwargs is not for Atari: the id chooses all there is to choose")
         rom, sticky = game
-        longest = min(args.max_episode_steps or longest, 2**28)  # ALE counts in int32
+        self.longest = args.max_episode_steps or longest
 
         def emulator(**screen: int) -> AtariVectorEnv:
             # ALE's own life handling restarts the game, and its clipping loses the score.
@@ -51,7 +51,7 @@ class AtariGames:
                 num_threads=min(num_envs, threads or cpu_count()),
                 frameskip=FRAMES_PER_STEP,
                 repeat_action_probability=sticky,
-                max_num_frames_per_episode=FRAMES_PER_STEP * longest,
+                max_num_frames_per_episode=2**31 - 1,
                 autoreset_mode="SameStep",
                 reward_clipping=False,
                 **screen,  # type: ignore[arg-type]
@@ -98,19 +98,22 @@ class AtariGames:
             self.twin.send(action)
 
     def receive(self) -> Step:
-        frames, reward, game_over, timed_out, info = self.emulator.recv()
-        restarted = game_over | timed_out
+        frames, reward, game_over, _, info = self.emulator.recv()
         observation = final_observation = frames[:, :, self.rows]
-        if restarted.any():  # the other rows of final_obs are uninitialised memory
-            final_observation = observation.copy()
-            final_observation[restarted] = info["final_obs"][restarted][:, :, self.rows]
-        self.life_lost = (info["lives"] < self.lives) & ~restarted
-        self.lives = info["lives"]
         if self.viewer:
             self.viewer.show_atari(self.twin.recv()[0][0, 0], observation[0, -1])
-        terminal, truncated = game_over | self.life_lost, timed_out & ~game_over
-        episodes = self.scoreboard.add(reward, restarted, truncated)
-        reward = reward.astype(np.float32)
+        self.life_lost = (info["lives"] < self.lives) & ~game_over
+        terminal = game_over | self.life_lost
+        # The time limit is kept here, since ALE's own leaves the last frame half drawn.
+        cut = (self.scoreboard.length + 1 >= self.longest) & ~game_over
+        if cut.any():
+            frames, info = self.emulator.reset(options={"reset_mask": cut})
+            observation, self.life_lost = frames[:, :, self.rows], self.life_lost & ~cut
+            if self.viewer:
+                self.twin.reset(options={"reset_mask": cut})
+        self.lives, restarted = info["lives"], game_over | cut
+        episodes = self.scoreboard.add(reward, restarted, cut)
+        reward, truncated = reward.astype(np.float32), cut & ~terminal
         return Step(
             observation, reward, terminal, truncated, restarted, final_observation, episodes
         )

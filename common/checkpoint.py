@@ -11,6 +11,7 @@ import torch
 from common.errors import NotFiniteError, RunError, UsageError
 
 FORMAT = 1
+KEYS = {"script": str, "config": dict, "step": int, "spaces": dict, "model": dict}
 
 
 class Stateful(Protocol):
@@ -52,8 +53,8 @@ def save_checkpoint(path: Path, contents: dict[str, Any]) -> None:
     write_atomically(path, buffer.getvalue())
 
 
-def load_checkpoint(path: str | Path, script: str) -> dict[str, Any]:
-    """Read a checkpoint of `script`, or say why the file is not one."""
+def load_checkpoint(path: str | Path, script: str | None = None) -> dict[str, Any]:
+    """Read a checkpoint, of `script` if that is given, or say why the file is not one."""
     if not Path(path).is_file():
         raise UsageError(f"there is no checkpoint file at {path}. Name one, such as RUN/latest.pt")
     try:
@@ -62,8 +63,8 @@ def load_checkpoint(path: str | Path, script: str) -> dict[str, Any]:
                 raise zipfile.BadZipFile
         checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
         newer = checkpoint["format"] > FORMAT
-        if not newer and not {"script", "config", "step", "spaces", "model"} <= checkpoint.keys():
-            raise KeyError
+        if not newer and not all(isinstance(checkpoint[key], kind) for key, kind in KEYS.items()):
+            raise TypeError
     except Exception as error:
         raise UsageError(
             f"{path} is cut short, damaged or not an rl-scripts checkpoint. Use another copy"
@@ -73,7 +74,7 @@ def load_checkpoint(path: str | Path, script: str) -> dict[str, Any]:
             f"{path} has format {checkpoint['format']} and this version reads up to {FORMAT}. "
             "Upgrade rl-scripts"
         )
-    if checkpoint["script"] != script:
+    if script and checkpoint["script"] != script:
         raise UsageError(f"{path} is a checkpoint of {checkpoint['script']}.py. Use that script")
     return checkpoint
 

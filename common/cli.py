@@ -4,6 +4,8 @@ import argparse
 import difflib
 import json
 import math
+import re
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -52,6 +54,15 @@ def json_object(text: str) -> dict[str, Any]:
         ) from None
 
 
+def launch_command(script: str) -> list[str]:
+    """The words that start this script: an installed command, a renamed copy, or its own name."""
+    program = Path(sys.argv[0] if sys.argv else "")
+    if program.stem == script.replace("_", "-") and program.suffix != ".py":
+        return [program.stem]
+    is_main = getattr(sys.modules.get("__main__"), "SCRIPT", None) == script
+    return ["python", str(program) if is_main else f"{script}.py"]
+
+
 class Parser(argparse.ArgumentParser):
     """An argument parser that starts with the shared flags. `parse` returns the run's settings."""
 
@@ -63,12 +74,13 @@ class Parser(argparse.ArgumentParser):
         device: bool = True,
         aliases: dict[str, str] | None = None,
     ) -> None:
-        paragraphs = (doc or script).split("\n\n")
-        commands = [text for text in paragraphs if text.startswith("    python ")]
+        program = " ".join(launch_command(script))
+        examples = re.findall(r"^ +python \S+( .*)", doc or "", re.MULTILINE)
         super().__init__(
+            prog=program,
             usage="%(prog)s [--env ID] [--preset NAME] [--eval CHECKPOINT] [flags]",
-            description=paragraphs[0],
-            epilog="\n".join(["examples:", *commands]),
+            description=(doc or script).splitlines()[0],
+            epilog="\n".join(["examples:", *(f"    {program}{flags}" for flags in examples)]),
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )

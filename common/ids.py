@@ -2,7 +2,6 @@
 
 import difflib
 import importlib
-import importlib.util
 import os
 import re
 import sys
@@ -19,10 +18,10 @@ MADE_BY_USER = "<make_env>"  # stands for the id when train() is handed an envir
 
 def atari_roms() -> dict[str, str]:
     """ROM names by game: {"SpaceInvaders": "space_invaders", ...}."""
-    if not importlib.util.find_spec("ale_py"):
+    try:
+        from ale_py import roms  # here, since the continuous scripts train without it
+    except ImportError:
         return {}
-    from ale_py import roms  # here, since the continuous scripts train without it
-
     playable = sorted(set(roms.get_all_rom_ids()) - TWO_PLAYER_ROMS)
     return {rom.title().replace("_", ""): rom for rom in playable}
 

@@ -33,7 +33,8 @@ def read_limits(*names: str) -> list[int]:
 def cpu_count() -> int:
     """The processors that this process may use, under taskset, Slurm or a container's quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([allowed or 1, *read_limits("cpu.max")])
+    granted = int(os.environ.get("SLURM_CPUS_PER_TASK") or allowed or 1)
+    return min([allowed or 1, granted, *read_limits("cpu.max")])
 
 
 def memory_bytes() -> tuple[float, float]:

@@ -45,7 +45,7 @@ class Progress:
         for name, value in values.items():
             if not math.isfinite(value):
                 raise NotFiniteError(
-                    f"the {name} is {value} at step {step}. Try a lower learning rate"
+                    f"NaN or infinity in {name} at step {step}. Lower the learning rate"
                 )
             self.logged[name][0] += value
             self.logged[name][1] += 1

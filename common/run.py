@@ -9,10 +9,8 @@ import math
 import platform
 import re
 import shlex
-import signal
 import subprocess
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -29,11 +27,13 @@ from common.checkpoint import (
     save_checkpoint,
     write_atomically,
 )
-from common.errors import NotFiniteError, Terminated, UsageError, say
+from common.cli import launch_command
+from common.errors import NotFiniteError, UsageError, say
 from common.folder import Table, draw_curve, lock_folder, monitor_preamble
 from common.ids import MADE_BY_USER
 from common.machine import memory_bytes
 from common.progress import PROGRESS_COLUMNS, RETURN_COLUMNS, Progress
+from common.signals import StopFlag
 from common.step import Envs, Episode, seed_for
 
 RECENT_EPISODES = 20
@@ -64,7 +64,7 @@ class Run:
             raise UsageError("--tensorboard needs an extra: pip install tensorboard")
         if (self.folder / ".lock").exists():
             lock_folder(self.folder).close()
-        self.signal, self.signalled_at = 0, math.inf
+        self.stop = StopFlag()
         self.warnings: list[str] = []  # shown once the run starts
         self.counters: dict[str, int] = {}  # reported as they stand, where `log` averages
         self.read_folder()
@@ -117,7 +117,7 @@ class Run:
             raise UsageError(
                 f"cannot use {self.folder}: {error.strerror}. Change --run-dir"
             ) from error
-        with lock, self.catching_signals():
+        with lock, self.stop.catching_signals():
             table = self.start_files(columns)
             say(envs.description)
             say(
@@ -126,21 +126,22 @@ class Run:
             for warning in self.warnings:
                 say(f"warning: {warning}")
             self.progress = Progress(self.args, self.folder, table, self.step, self.seconds)
-            with contextlib.closing(self.progress):
-                try:
+            try:
+                with contextlib.closing(self.progress), self.stop.impatient():
                     yield
-                except NotFiniteError:
-                    raise  # latest.pt stays as it was
-                except BaseException:
-                    self.save()
-                    raise
-                self.save()
-                self.report()
-            say(f"saved step {self.step} to {self.folder / 'latest.pt'}")
-            if not self.complete:
-                say(f"resume with: {self.resume_command()}")
-        if self.signal:
-            raise KeyboardInterrupt if self.signal == signal.SIGINT else Terminated
+                    self.report()
+            except NotFiniteError:
+                raise  # latest.pt stays as it was
+            except BaseException:
+                self.save_and_say()
+                raise
+            self.save_and_say()
+
+    def save_and_say(self) -> None:
+        self.save()
+        say(f"saved step {self.step} to {self.folder / 'latest.pt'}")
+        if not self.complete:
+            say(f"resume with: {self.resume_command()}")
 
     def start_files(self, columns: Sequence[str]) -> Table:
         self.read_folder()  # again, now that no other process can change it
@@ -162,29 +163,8 @@ class Run:
             log.start()
         return table
 
-    @contextlib.contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """Ctrl-C and SIGTERM only set a flag, so the loop ends between two updates."""
-
-        def handle(number: int, _frame: object) -> None:
-            if time.monotonic() > self.signalled_at + 5:  # asked again: the loop must be stuck
-                raise KeyboardInterrupt if number == signal.SIGINT else Terminated
-            if not self.signal:
-                self.signal, self.signalled_at = number, time.monotonic()
-
-        with contextlib.ExitStack() as stack:
-            if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    before = signal.signal(number, handle)
-                    stack.callback(signal.signal, number, before or signal.SIG_DFL)
-            yield
-
     def resume_command(self) -> str:
-        script = Path(sys.argv[0] if sys.argv else "")
-        if self.args.script not in script.stem.replace("-", "_"):  # a notebook, or a user's program
-            script = Path(f"{self.args.script}.py")
-        words = ["python", str(script)] if script.suffix == ".py" else [script.stem]
-        words += ["--resume", "--run-dir", str(self.folder)]
+        words = [*launch_command(self.args.script), "--resume", "--run-dir", str(self.folder)]
         words += ["--env", self.args.env] if ":" in self.args.env else []
         return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
@@ -204,7 +184,7 @@ class Run:
     @property
     def interrupted(self) -> bool:
         minutes = (time.monotonic() - self.launched) / 60
-        return bool(self.signal) or minutes >= (self.args.max_minutes or math.inf)
+        return bool(self.stop.signal) or minutes >= (self.args.max_minutes or math.inf)
 
     @property
     def running(self) -> bool:

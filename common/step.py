@@ -22,7 +22,7 @@ class Step(NamedTuple):
     terminal: np.ndarray  # (N,) nothing to bootstrap from: the episode ended, or a life was lost
     truncated: np.ndarray  # (N,) a time limit, and not terminal: bootstrap from final_observation
     restarted: np.ndarray  # (N,) `observation` is the first of a new episode
-    final_observation: np.ndarray  # (N, ...) what the action led to, before any reset
+    final_observation: np.ndarray  # (N, ...) where truncated, what the action really led to
     episodes: list[Episode]  # those that just ended
 
 

@@ -5,11 +5,9 @@ import math
 import multiprocessing
 import multiprocessing.connection
 import os
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from multiprocessing import resource_tracker
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -19,9 +17,9 @@ from gymnasium.vector.utils import CloudpickleWrapper
 from common.errors import RunError, UsageError, describe
 from common.machine import tune_process
 from common.run import Run
+from common.signals import leave_signals_to_parent, signals_blocked
 from common.step import Episode, seed_for
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 GRACE_SECONDS = 3  # for a worker to finish its rollout once the run is interrupted
 
 
@@ -56,10 +54,7 @@ def die_with_parent() -> None:
 
 
 def run_worker(work: Callable[..., None], parent: Parent, specs: Any, *shared: Any) -> None:
-    for number in STOP_SIGNALS:  # a signal to the whole group is the parent's to act on
-        signal.signal(number, lambda *_: None)
-    if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    leave_signals_to_parent()
     threading.Thread(target=die_with_parent, daemon=True).start()
     tune_process(threads=1)
     gym.registry.update(specs.fn)
@@ -71,17 +66,6 @@ def run_worker(work: Callable[..., None], parent: Parent, specs: Any, *shared: A
             parent.pipe.send(
                 error if known else RunError(f"worker {parent.rank}: {describe(error)}")
             )
-
-
-@contextlib.contextmanager
-def signals_held() -> Iterator[None]:
-    """Processes started within this inherit blocked signals, so Ctrl-C cannot hit their imports."""
-    with contextlib.ExitStack() as stack:
-        if hasattr(signal, "pthread_sigmask"):
-            resource_tracker.ensure_running()  # starting it later would unblock them
-            before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
-        yield
 
 
 def check_portable(make_env: Any) -> None:
@@ -104,7 +88,7 @@ class Workers(contextlib.AbstractContextManager["Workers"]):
         known = {name: spec for name, spec in gym.registry.items() if name == run.args.env}
         specs = CloudpickleWrapper(known)  # type: ignore[arg-type]
         try:
-            with signals_held():
+            with signals_blocked():
                 for rank in range(run.args.processes):
                     ours, theirs = context.Pipe()
                     parent = Parent(theirs, rank, seed_for(run.seed, rank), run.step, make_env)
@@ -126,7 +110,7 @@ class Workers(contextlib.AbstractContextManager["Workers"]):
                 yield self.receive(pipe)
                 running = self.run.running
                 with contextlib.suppress(OSError):  # a dead worker shows at the next receive
-                    self.answer(pipe, running)
+                    pipe.send((self.run.step, running))
                 if not running:
                     busy.remove(pipe)
             if self.run.interrupted:
@@ -134,9 +118,6 @@ class Workers(contextlib.AbstractContextManager["Workers"]):
         for pipe, process in self.processes.items():
             if pipe not in busy:
                 process.join(1)  # time to close its environments
-
-    def answer(self, pipe: Any, running: bool) -> None:
-        pipe.send((self.run.step, running))
 
     def receive(self, pipe: Any) -> Report:
         try:

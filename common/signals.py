@@ -1,0 +1,75 @@
+"""Ctrl-C and SIGTERM set a flag, so that a run ends between two updates and can save."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from multiprocessing import resource_tracker
+
+from common.errors import Terminated
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+PATIENCE_SECONDS = 6  # after this, the loop is taken to be stuck in the environment
+
+
+class StopFlag:
+    def __init__(self) -> None:
+        self.signal = 0
+        self.armed = self.overdue = False
+        self.timer = threading.Timer(PATIENCE_SECONDS, self.insist)
+
+    def handle(self, number: int, _frame: object) -> None:
+        if self.armed and self.overdue:
+            self.raise_it()
+        if not self.signal:
+            self.signal = number
+            self.timer.start()
+
+    def insist(self) -> None:
+        self.overdue = True
+        if hasattr(signal, "pthread_kill"):  # elsewhere it takes a second Ctrl-C
+            signal.pthread_kill(threading.main_thread().ident or 0, self.signal)
+
+    def raise_it(self) -> None:
+        raise KeyboardInterrupt if self.signal == signal.SIGINT else Terminated
+
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Hold a signal back until the end of the block, and raise it there."""
+        with contextlib.ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                for number in STOP_SIGNALS:
+                    before = signal.signal(number, self.handle)
+                    stack.callback(signal.signal, number, before or signal.SIG_DFL)
+            stack.callback(self.timer.cancel)
+            yield
+        if self.signal:
+            self.raise_it()
+
+    @contextlib.contextmanager
+    def impatient(self) -> Iterator[None]:
+        """Only within this may an overdue signal break in, so the last save is never cut short."""
+        self.armed = True
+        try:
+            yield
+        finally:
+            self.armed = False
+
+
+@contextlib.contextmanager
+def signals_blocked() -> Iterator[None]:
+    """Processes started within this inherit blocked signals, so Ctrl-C cannot hit their imports."""
+    with contextlib.ExitStack() as stack:
+        if hasattr(signal, "pthread_sigmask"):
+            resource_tracker.ensure_running()  # starting it later would unblock them
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        yield
+
+
+def leave_signals_to_parent() -> None:
+    """For a worker: a signal to the whole process group is the parent's to act on."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
