@@ -1,0 +1,51 @@
+import functools
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, one a core
+os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
+
+import pytest
+import torch
+from fake_atari import Catch, Scripted
+
+from common import atari
+
+pytest.register_assert_rewrite("helpers")
+import helpers  # noqa: E402
+
+
+def use_emulator(monkeypatch, emulator):
+    monkeypatch.setattr(atari, "AtariVectorEnv", emulator)
+    brief = functools.partialmethod(atari.AtariGames.mean_frame, steps=100)
+    monkeypatch.setattr(atari.AtariGames, "mean_frame", brief)
+
+
+@pytest.fixture(autouse=True)
+def scratch_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def catch(monkeypatch):
+    use_emulator(monkeypatch, Catch)
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    use_emulator(monkeypatch, Scripted)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A short finished run of each script, made once. Copy it before changing it."""
+
+    @functools.cache
+    def folder(script):
+        path = tmp_path_factory.mktemp(script) / "a run née ici"
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            use_emulator(monkeypatch, Catch)
+            helpers.train(script, path, "--seed", 0, "--eval-every", 40, "--save-every", 40)
+        return path
+
+    return folder

@@ -1,0 +1,88 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import column, load, main, scores, tiny, train
+from torch import tensor
+
+import a2c_atari as a2c
+from common.atari import AtariGames
+
+
+def rollout_of(network, *flags, steps=12):
+    games = AtariGames(a2c.parse_args(flags), 2, size=42)
+    return a2c.collect_rollout(network, games, games.reset(0), steps, np.random.default_rng(0))[0]
+
+
+def test_returns_stop_at_an_episodes_end():
+    rewards, masks = torch.ones(3, 1), tensor([[1], [0], [1]])
+    returns = a2c.n_step_returns(rewards, masks, torch.zeros(3, 1), tensor([10.0]), 0.5)
+    assert returns.flatten().tolist() == [1.5, 1, 6]
+
+
+def test_a_rollout_has_no_false_transition_and_ends_returns_at_a_lost_life(scripted):
+    rollout = rollout_of(a2c.ActorCritic(3, "small"))
+    assert (rollout.rewards == 1).all()
+    assert rollout.masks[:, 0].tolist() == [1, 1, 0, 1, 1, 0] * 2
+    assert not rollout.cut_values.any()
+
+
+def test_a_time_limit_bootstraps_from_the_last_frames(scripted):
+    def network(frames):  # V is 10 for a stack of three frames: the last of a two-step game
+        depth = frames.flatten(2).any(dim=2).sum(dim=1)
+        return torch.zeros(len(frames), 3), 10.0 * (depth == 3)
+
+    _, _, _, *rest = rollout_of(network, "--max-episode-steps", "2", steps=4)
+    assert a2c.n_step_returns(*rest, 0.5)[:, 0].tolist() == [4, 6, 4, 6]
+
+
+def test_loss_terms_and_their_gradients():
+    logits = tensor([[[0.25, 0.75]]]).log().requires_grad_()
+    values = tensor([[1.0]], requires_grad=True)
+    actor, critic, entropy = a2c.loss_terms(logits, values, tensor([[0]]), tensor([[4.0]]))
+    assert [actor.item(), critic.item()] == pytest.approx([3 * np.log(4), 9])
+    assert entropy.item() == pytest.approx(0.5623, abs=1e-4)
+    actor.backward()
+    assert logits.grad.flatten().tolist() == pytest.approx([-2.25, 2.25])
+    assert values.grad is None
+
+
+def test_the_entropy_bonus_evens_the_policy_out_and_the_gradient_is_clipped():
+    layer = torch.nn.Linear(1, 2)
+    layer.bias.data = tensor([1.0, 0])
+    zeros = torch.zeros(1, 1)
+    rollout = a2c.Rollout(layer(zeros)[None], zeros, zeros.long(), zeros, zeros, zeros, zeros[0])
+    args = a2c.parse_args(["--entropy-loss-coefficient", "100"])
+    a2c.update(layer, torch.optim.SGD(layer.parameters(), 1), rollout, args)
+    assert layer.bias.tolist() == pytest.approx([1 - 0.5 / 2**0.5, 0.5 / 2**0.5])
+
+
+def test_the_classic_network_starts_orthogonal():
+    weight = a2c.ActorCritic(4).trunk[2].weight.flatten(1)
+    assert torch.allclose(weight @ weight.T, 2 * torch.eye(64), atol=1e-4)
+
+
+@pytest.mark.parametrize("num_steps", [1, 5])
+def test_one_environment_trains(catch, num_steps):
+    assert a2c.ActorCritic(3, "small")(torch.zeros(1, 4, 42, 42))[1].shape == (1,)
+    assert train("a2c_atari", "run", "--num-envs", 1, "--num-steps", num_steps)["step"] >= 96
+
+
+def test_the_flags_that_its_users_already_type(catch):
+    flags = "--actor-loss-coefficient 1 --critic-loss-coefficient 0.25 --lr 1e-3 --alpha 0.9"
+    flags += " --entropy-loss-coefficient 0.02 --eps 1e-6 --max-grad-norm 1 --num_steps 3"
+    flags += " --gamma 0.9 --num-frames 72 --log-dir run --save-freq 3 --print-freq 2"
+    assert main("a2c_atari", *tiny("a2c_atari", *flags.split())) == 0
+    assert sorted(path.name for path in Path("run").glob("update*")) == [
+        "update-3.pt",
+        "update-6.pt",
+    ]
+    assert load("run", "update-3.pt")["step"] == 36
+    assert column("run/progress.csv", "update") == [2, 4, 6]
+
+
+def test_the_real_loop_learns_catch(catch, capsys):
+    flags = "--num-envs 16 --num-steps 2 --gamma 0.9 --lr 1e-3 --total-steps 12000"
+    train("a2c_atari", "run", *flags.split())
+    assert scores("a2c_atari", "run/latest.pt", capsys, "--eval-episodes", 50)["mean"] >= 9

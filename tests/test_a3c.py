@@ -1,0 +1,280 @@
+"""What the two A3C scripts have in common runs through one test; then each one's own."""
+
+import math
+import multiprocessing
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+from helpers import column, load, scores, tiny, train
+from torch import tensor
+from toy_envs import Counter, Toy
+
+import a3c_continuous as continuous
+import a3c_discrete as discrete
+from common.envs import GymEnvs
+from common.shared_adam import Adams, SharedAdam
+
+both = pytest.mark.parametrize("script", [discrete, continuous], ids=["discrete", "continuous"])
+
+
+def series(*values):
+    return tensor(values, dtype=torch.float32).unsqueeze(1)
+
+
+def rollout_of(script, network, steps, **kwargs):
+    """A rollout in a Counter, and that environment."""
+    args = script.parse_args(["--num-steps", str(steps)])
+    env = Counter("discrete" if script is discrete else "box", **kwargs)
+    envs = GymEnvs(args, 1, Discrete if script is discrete else Box, lambda: env)
+    if script is discrete:
+        start = envs.reset(0), torch.zeros(1, 256), args, np.random.default_rng(0)
+    else:
+        start = envs.reset(0), torch.zeros(2, 1, 128), steps
+    return script.collect_rollout(network, envs, *start)[0], env
+
+
+def network_for(script, *flags):
+    if script is discrete:
+        return discrete.ActorCritic([1], 3)
+    return continuous.ActorCritic(1, 2, vars(continuous.parse_args(flags)))
+
+
+class StandInParent(SimpleNamespace):
+    """Lets `work` run in this process, for so many steps."""
+
+    def __init__(self, steps, make_env=None, each_rollout=lambda: None):
+        super().__init__(rank=0, seed=0, step=0, running=True, make_env=make_env, reports=[])
+        self.steps, self.each_rollout = steps, each_rollout
+
+    def report(self, steps, episodes, losses):
+        self.step += steps
+        self.running = self.step < self.steps
+        self.reports.append((episodes, losses))
+        self.each_rollout()
+
+
+@both
+def test_returns_do_not_cross_an_episodes_end(script):
+    zeros = torch.zeros(4, 1)
+    found = script.returns_and_advantages(
+        series(0, 0, 1, 1), series(1, 0, 1, 1), zeros, zeros, zeros[0], 0.99, 1.0
+    )
+    assert [x.flatten().tolist() for x in found] == [pytest.approx([0, 0, 1.99, 1])] * 2
+
+
+@both
+def test_gae_equals_its_definition(script):
+    rewards, values, cuts = torch.randn(3, 8, 5)
+    masks, last = torch.rand(8, 5) > 0.3, torch.randn(5)
+    cuts = cuts * ~masks * (torch.rand(8, 5) > 0.5)
+    returns, advantages = script.returns_and_advantages(
+        rewards, masks, cuts, values, last, 0.9, 0.7
+    )
+    following = torch.where(masks, torch.cat([values[1:], last[None]]), cuts)
+    for start, env in np.ndindex(8, 5):
+        end = next((t for t in range(start, 8) if not masks[t, env]), 7)
+        span = range(start, end + 1)
+        deltas = [rewards[t, env] + 0.9 * following[t, env] - values[t, env] for t in span]
+        gae = sum(0.63**k * delta for k, delta in enumerate(deltas))
+        n_step = sum(0.9 ** (t - start) * rewards[t, env] for t in span)
+        n_step += 0.9 ** len(span) * following[end, env]
+        assert advantages[start, env].item() == pytest.approx(gae.item(), abs=1e-5)
+        assert returns[start, env].item() == pytest.approx(n_step.item(), abs=1e-5)
+
+
+@both
+@pytest.mark.parametrize(("truncate", "target"), [(True, 6), (False, 1)])
+def test_a_time_limit_is_not_a_death(script, truncate, target):
+    network = network_for(script)
+    network.critic.weight.data.zero_()
+    network.critic.bias.data.fill_(10)
+    r, _ = rollout_of(script, network, 4, truncate=truncate)
+    returns, _ = script.returns_and_advantages(
+        r.rewards, r.masks, r.cut_values, r.values.detach(), r.last_value, 0.5, 1.0
+    )
+    assert returns[2].item() == target
+
+
+@both
+def test_truncation_bootstraps_with_the_memory_from_before_the_reset(script):
+    network = network_for(script)
+    cut, _ = rollout_of(script, network, 6, truncate=True)
+    uncut, _ = rollout_of(script, network, 6, length=99)
+    assert cut.cut_values[2].item() == pytest.approx(uncut.values[3].item(), abs=1e-7)
+
+
+@both
+def test_memory_starts_afresh_with_each_episode(script):
+    rollout, _ = rollout_of(script, network_for(script), 6)
+    assert torch.equal(rollout.values[:3], rollout.values[3:])
+
+
+@both
+def test_gradients_flow_back_through_time(script):
+    network, features = network_for(script), []
+    network.encoder.register_forward_hook(lambda _, __, output: features.append(output))
+    rollout, _ = rollout_of(script, network, 3)
+    assert torch.autograd.grad(rollout.values[2], features[0])[0].any()
+
+
+def test_discrete_loss_is_summed_over_time():
+    logits, values = torch.zeros(2, 1, 2, requires_grad=True), series(1, 1).requires_grad_()
+    zeros = torch.zeros(2, 1)
+    rollout = discrete.Rollout(logits, values, zeros.long(), series(3, 3), zeros, zeros, zeros[0])
+    loss, _ = discrete.a3c_loss(rollout, discrete.parse_args([]))
+    assert loss.item() == pytest.approx(2 * (2 * math.log(2) + 0.25 * 4 - 0.01 * math.log(2)))
+    loss.backward()
+    assert values.grad.flatten().tolist() == [-1, -1]
+
+
+@both
+def test_a_worker_copies_the_shared_weights_before_each_rollout(script):
+    args, shared = script.parse_args(["--num-envs", "1"]), network_for(script)
+    optimizer = SharedAdam(shared.parameters())
+    head = shared.actor if script is discrete else shared.variance
+    env = Counter("discrete" if script is discrete else "box")
+
+    def another_worker_narrows_the_policy():
+        head.bias.data[1:] = -50
+
+    parent = StandInParent(2 * args.num_steps, lambda: env, another_worker_narrows_the_policy)
+    args.env = "Counter"
+    script.work(parent, args, shared, optimizer if script is discrete else Adams([optimizer]))
+    first, second = (losses["entropy"] for _, losses in parent.reports)
+    assert second < first - 1
+
+
+def watched_toy():
+    if multiprocessing.parent_process():
+        assert torch.get_num_threads() == 1
+        assert type(multiprocessing.current_process()).__name__ == "SpawnProcess"
+    return Toy()
+
+
+def test_workers_are_spawned_with_one_thread(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    folder = continuous.train(continuous.parse_args(tiny("a3c_continuous")), watched_toy)
+    assert load(folder)["step"] == 96
+
+
+@pytest.mark.parametrize(("flags", "masks"), [("", "111110"), ("--life-ends-return", "110110")])
+def test_atari_rewards_are_clipped_and_lives_end_returns_on_request(scripted, flags, masks):
+    args = discrete.parse_args(f"--num-steps 6 {flags}".split())
+    games, network = discrete.make_envs(args, 1), discrete.ActorCritic([1, 80, 80], 3)
+    start = games.reset(0), torch.zeros(1, 256), args, np.random.default_rng(0)
+    rollout, _, _, episodes = discrete.collect_rollout(network, games, *start)
+    assert (rollout.rewards == 1).all() and episodes[0].score == 30
+    assert rollout.masks.flatten().tolist() == [int(digit) for digit in masks]
+
+
+def test_a_worker_learns_catch_from_pixels(catch):
+    args = discrete.parse_args("--env Pong --preset fast --num-steps 2 --gamma 0.9".split())
+    shared, parent = discrete.ActorCritic([4, 42, 42], 3, "small"), StandInParent(16_000)
+    shared.mean_frame.fill_(40)
+    discrete.work(parent, args, shared, SharedAdam(shared.parameters()))
+    args.eval_episodes = 50
+    played = discrete.evaluate(shared, discrete.make_envs(args, 1), args)
+    assert np.mean([episode.score for episode in played]) >= 9
+
+
+@both
+def test_two_workers_learn_to_remember(script, capsys):
+    env = ["--env", "toy_envs:Recall-v0"]
+    kwargs = '{"continuous": true}' if script is continuous else "{}"
+    flags = "--processes 2 --num-envs 16 --num-steps 6 --lr 2e-3 --total-steps 20000".split()
+    train(script.SCRIPT, "run", *env, "--env-kwargs", kwargs, *flags)
+    assert (
+        scores(script.SCRIPT, "run/latest.pt", capsys, *env, "--eval-episodes", 100)["mean"] > 0.85
+    )
+
+
+def test_gaussian_formulas():
+    action, mean, variance = tensor([0.3, 40.0]), tensor([-1.0, 0.0]), tensor([4.0, 0.01])
+    reference = torch.distributions.Normal(mean, variance.sqrt())
+    found = continuous.gaussian_log_density(action, mean, variance)
+    assert torch.allclose(found, reference.log_prob(action))
+    assert torch.allclose(continuous.gaussian_entropy(variance), reference.entropy())
+    assert continuous.gaussian_entropy(tensor(1.0)).item() == pytest.approx(1.4189, abs=1e-4)
+
+
+def test_with_no_advantage_a_step_raises_the_variance():
+    network = network_for(continuous)
+    network.critic.weight.data.zero_()
+    before, _ = rollout_of(continuous, network, 3)
+    loss, _ = continuous.a3c_loss(
+        before._replace(rewards=torch.zeros(3, 1)), continuous.parse_args([])
+    )
+    continuous.update(network, SharedAdam(network.parameters()), loss, 1e-3, 40)
+    after, _ = rollout_of(continuous, network, 3)
+    assert (after.variances > before.variances).all()
+
+
+def test_the_unclipped_sample_is_scored_and_a_bounded_copy_is_sent():
+    network = network_for(continuous)
+    network.variance.bias.data.fill_(25)
+    rollout, env = rollout_of(continuous, network, 200)
+    assert rollout.actions.std().item() == pytest.approx(5, rel=0.15)
+    assert all(
+        action.shape == (2,) and env.action_space.contains(action) for action in env.received
+    )
+
+
+@pytest.mark.parametrize("raw", [-100, 100])
+def test_extreme_variance_outputs_stay_finite(raw):
+    network = network_for(continuous, "--preset", "classic")
+    network.variance.bias.data.fill_(raw)
+    loss, _ = continuous.a3c_loss(rollout_of(continuous, network, 5)[0], continuous.parse_args([]))
+    loss.backward()
+    assert loss.isfinite() and all(weight.grad.isfinite().all() for weight in network.parameters())
+
+
+@pytest.mark.parametrize(("flags", "reward"), [("--no-normalize", 3), ("--preset classic", 1)])
+def test_only_the_classic_preset_clips_rewards(monkeypatch, flags, reward):
+    seen, real = [], continuous.a3c_loss
+    monkeypatch.setattr(continuous, "a3c_loss", lambda r, args: seen.append(r) or real(r, args))
+    args = continuous.parse_args(flags.split())
+    shared = continuous.ActorCritic(3, 2, vars(args))
+    continuous.work(StandInParent(1, Toy), args, shared, Adams([SharedAdam(shared.parameters())]))
+    assert (seen[0].rewards == reward).all()
+
+
+def test_running_moments_equal_those_of_all_the_data():
+    moments, data = continuous.RunningMoments(3), torch.randn(90, 3).cumsum(dim=0) + 100
+    for batch in data.split([1, 40, 49]):
+        moments.update(batch)
+    assert torch.allclose(moments.mean, data.mean(dim=0))
+    assert torch.allclose(moments.variance, data.var(dim=0, correction=0), rtol=1e-3)
+
+
+def test_rewards_are_scaled_by_the_spread_of_returns_within_episodes():
+    moments, running = continuous.RunningMoments(), tensor([2.0])
+    scaled = continuous.scale_rewards(series(1, 1, 4), series(1, 0, 1), running, moments, 0.5)
+    assert scaled.flatten().tolist() == pytest.approx(np.array([1, 1, 4]) / np.std([2, 2, 4]))
+    assert running.item() == 4
+
+
+def test_normalisers_are_shared_saved_and_frozen_in_evaluation(trained):
+    saved = load(trained("a3c_continuous"))["model"]
+    assert saved["observation_moments.count"] == saved["return_moments.count"] == 96
+    policy = continuous.load_policy(trained("a3c_continuous") / "latest.pt")
+    moments, first = policy.network.observation_moments, policy.act([1, 0, 2])
+    assert torch.equal(moments.mean, saved["observation_moments.mean"]) and moments.count == 96
+    moments.mean += 1
+    policy.reset()
+    assert policy.act([2, 1, 3]) == pytest.approx(first, abs=1e-6)
+
+
+def test_the_episode_cap_counts_steps():
+    args = continuous.parse_args(tiny("a3c_continuous", "--max-episode-steps", 6))
+    shared, parent = network_for(continuous), StandInParent(80, lambda: Counter(length=99))
+    continuous.work(parent, args, shared, Adams([SharedAdam(shared.parameters())]))
+    assert {episode for episodes, _ in parent.reports for episode in episodes} == {(6, 6, True)}
+
+
+def test_staggered_starts_are_not_scored(trained):
+    monitor = trained("a3c_continuous") / "monitor.csv"
+    assert set(column(monitor, "l")) == {10}
+    assert column(monitor, "step")[:2] == [24, 32]  # at steps 10 and 15 of the two environments

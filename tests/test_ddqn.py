@@ -1,0 +1,134 @@
+import numpy as np
+import pytest
+import torch
+from helpers import load, main, same, scores, train
+from torch import nn, tensor
+
+import ddqn_atari as ddqn
+from common.frame_replay import Transitions
+
+
+class Table(nn.Module):
+    """Q looked up by the state's number."""
+
+    def __init__(self, values):
+        super().__init__()
+        self.q, self.mean_frame = nn.Parameter(tensor(values)), torch.zeros(())
+
+    def forward(self, states):
+        return self.q[states]
+
+
+def test_the_online_network_chooses_and_the_target_values():
+    online, target = tensor([[1.0, 2], [2, 1]]), tensor([[10.0, 3], [4, 8]])
+    y = ddqn.double_q_target(torch.ones(2), torch.full((2,), 0.5), online, target)
+    assert y.tolist() == [2.5, 3]
+
+
+@pytest.mark.parametrize(("double", "y"), [(True, [2.5, 3]), (False, [6, 5])])
+def test_an_update_moves_only_the_actions_taken_by_the_huber_slope(double, y):
+    online = Table([[1.0, 2], [2, 1], [0, y[0] - 0.5], [y[1] + 7, 0]])
+    target = Table([[10.0, 3], [4, 8], [0, 0], [0, 0]])
+    arrays = [2, 3], [1, 0], np.ones((2, 1), "f"), [1, 1], [False, False], [0, 1]
+    batch = Transitions(*map(np.array, arrays))
+    logged = ddqn.update(
+        online, target, torch.optim.SGD(online.parameters(), 0), batch, 0.5, double
+    )
+    assert logged["loss"] == pytest.approx((0.5 * 0.5**2 + (7 - 0.5)) / 2)
+    assert online.q.grad.tolist() == [[0, 0], [0, 0], [0, -0.25], [0.5, 0]]
+    assert target.q.grad is None
+
+
+def test_n_step_returns_discount_by_the_steps_really_taken():
+    rewards = tensor([[1.0, 2, 4], [1, 2, 0], [1, 0, 0]])
+    reward, discount = ddqn.n_step_return(rewards, tensor([3, 2, 1]), tensor([0, 0, 1]).bool(), 0.5)
+    assert reward.tolist() == [3, 2, 1]
+    assert discount.tolist() == [0.125, 0.25, 0]
+
+
+@pytest.mark.parametrize(
+    ("step", "epsilon"),
+    [(0, 1), (50_000, 1), (550_000, 0.55), (1_050_000, 0.1), (13_050_000, 0.055), (10**9, 0.01)],
+)
+def test_default_epsilon_schedule(step, epsilon):
+    args = ddqn.parse_args([])
+    falls = (args.eps_min, args.eps_decay_over), (args.eps_final, args.eps_final_over)
+    assert ddqn.epsilon_at(step, args.burnin, args.eps_initial, *falls) == pytest.approx(epsilon)
+
+
+def test_each_game_explores_by_itself():
+    network, frames = ddqn.QNetwork(4, "small", dueling=True), np.zeros((400, 4, 42, 42), np.uint8)
+    network.head.bias.data[1 + 2] = 5
+    action = ddqn.epsilon_greedy(network, frames, 0.4, np.random.default_rng(0))
+    assert np.bincount(action) / 400 == pytest.approx([0.1, 0.1, 0.7, 0.1], abs=0.06)
+
+
+def test_dueling_advantages_are_centred():
+    network = ddqn.QNetwork(3, "small", dueling=True)
+    network.head.weight.data.zero_()
+    network.head.bias.data = tensor([10.0, 1, 2, 6])
+    assert network(torch.zeros(1, 4, 42, 42, dtype=torch.uint8)).tolist() == [[8, 9, 13]]
+
+
+def test_the_classic_network_is_the_papers():
+    assert sum(weight.numel() for weight in ddqn.QNetwork(4).parameters()) == 1_686_180
+
+
+@pytest.mark.parametrize(
+    ("flags", "first_step"),
+    [
+        ("", 2.5e-4 / (0.05**0.5 + 0.01)),
+        ("--centered --momentum 0 --optimizer-eps 0.003125", 2.5e-4 / (0.0475**0.5 + 0.003125)),
+    ],
+)
+def test_both_rmsprop_rules_are_reachable(flags, first_step):
+    table = Table([0.0])
+    table.q.grad = torch.ones(1)
+    optimizer = ddqn.make_optimizer(table, ddqn.parse_args(flags.split()))
+    optimizer.step()
+    assert -table.q.item() == pytest.approx(first_step, rel=1e-5)
+    assert optimizer.defaults["momentum"] == (0 if flags else 0.95)
+
+
+@pytest.fixture
+def updates(monkeypatch):
+    """Records the batches that training asks for, and makes each update add 1 to a weight."""
+    calls = []
+
+    def update(online, target, optimizer, batch, *_):
+        calls.append((batch, target.head.bias[0].item()))
+        online.head.bias.data[0] += 1
+        return {"loss": 0.0}
+
+    monkeypatch.setattr(ddqn, "update", update)
+    return calls
+
+
+@pytest.mark.parametrize("num_envs", [1, 7])
+def test_cadences_count_steps_over_all_games(catch, updates, num_envs):
+    flags = "--burnin 0 --n-step 1 --sync-every 501 --train-every 4 --total-steps 1610".split()
+    train("ddqn_atari", "run", *flags, "--num-envs", num_envs)
+    assert len(updates) == pytest.approx(1610 / 4, abs=5)
+    copies = sorted({synced for _, synced in updates})  # the updates made before each copy
+    assert np.diff(copies[1:]) == pytest.approx([501 / 4] * 2, abs=2)
+
+
+def test_learning_sees_clipped_rewards_and_the_log_sees_raw_ones(scripted, updates):
+    saved = train("ddqn_atari", "run", "--n-step", 1)
+    assert {reward for batch, _ in updates for reward in batch.rewards.flat} == {1}
+    assert set(saved["recent_returns"]) == {30}
+
+
+def test_a_resumed_run_refills_its_memory_before_it_learns(catch):
+    first = train("ddqn_atari", "run", "--burnin", 64)
+    assert main("ddqn_atari", "--resume", "--run-dir", "run", "--total-steps", 96 + 60) == 0
+    assert same(first["model"], load("run")["model"])
+    assert main("ddqn_atari", "--resume", "--run-dir", "run", "--total-steps", 260) == 0
+    assert not same(first["model"], load("run")["model"])
+
+
+def test_the_real_loop_learns_catch(catch, capsys):
+    flags = "--num-envs 8 --n-step 1 --burnin 200 --buffer-size 5000 --batch-size 32 --lr 1e-3"
+    flags += " --sync-every 200 --eps-decay-over 2000 --gamma 0.9 --total-steps 4000"
+    train("ddqn_atari", "run", *flags.split())
+    assert scores("ddqn_atari", "run/latest.pt", capsys, "--eval-episodes", 50)["mean"] >= 9

@@ -1,0 +1,75 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from common.frame_replay import FrameReplay
+from common.step import Step
+
+EVENTS = ["play"] * 5 + ["life", "over", "cut"]
+
+
+def naive_transition(history, t, n_step):
+    """What the replay should give for round `t` of a list that keeps every whole stack."""
+    rewards = np.zeros(n_step)
+    for k, (_, _, reward, terminal, truncated, after) in enumerate(history[t : t + n_step]):  # noqa: B007
+        rewards[k] = reward
+        if terminal or truncated:
+            break
+    return history[t][0], history[t][1], rewards, k + 1, terminal, after
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(
+    capacity=st.integers(1, 30),
+    num_envs=st.integers(1, 3),
+    n_step=st.integers(1, 5),
+    rounds=st.integers(1, 70),
+    seed=st.integers(0, 2**32),
+)
+def test_replay_agrees_with_a_naive_list(capacity, num_envs, n_step, rounds, seed):
+    rng, serial = np.random.default_rng(seed), iter(range(1, 65536))
+    replay = FrameReplay(capacity, num_envs, [4, 1, 2], n_step)
+    histories = [[] for _ in range(num_envs)]
+
+    def pushed(stack):  # every frame is unique and none is black
+        return np.concatenate([stack[1:], np.uint8([[divmod(next(serial), 256)]])])
+
+    black = np.zeros((4, 1, 2), np.uint8)
+    observation = np.stack([pushed(black) for _ in range(num_envs)])
+    for done in range(1, rounds + 1):
+        events = rng.choice(EVENTS, num_envs)
+        terminal, truncated = np.isin(events, ["life", "over"]), events == "cut"
+        restarted = truncated | (events == "over")
+        final = np.stack([pushed(stack) for stack in observation])
+        after = np.stack([pushed(black) if r else f for r, f in zip(restarted, final, strict=True)])
+        action, reward = rng.integers(18, size=num_envs), rng.integers(1, 9, num_envs)
+        replay.add(
+            observation, action, reward, Step(after, 0, terminal, truncated, restarted, final, [])
+        )
+        for env, history in enumerate(histories):
+            history.append(
+                [x[env] for x in (observation, action, reward, terminal, truncated, final)]
+            )
+        observation = after
+
+        kept = range(max(done - n_step, 0))[-int(np.ceil(capacity / num_envs)) :]
+        expected = {
+            h[t][0][-1].tobytes(): naive_transition(h, t, n_step) for h in histories for t in kept
+        }
+        assert len(replay) == len(expected)
+        assert len(replay.final_frames) == replay.truncated.sum()
+        if not expected:
+            continue
+        seen = set()
+        for got in zip(*replay.sample(600 if done == rounds else 8, rng), strict=True):
+            seen.add(key := got[0][-1].tobytes())
+            compared = 5 if got[4] else 6  # nothing follows a terminal step
+            assert all(map(np.array_equal, got[:compared], expected[key][:compared]))
+        assert done < rounds or seen == set(expected)
+
+
+def test_a_step_costs_one_frame():
+    replay = FrameReplay(10_000, 1, [4, 84, 84])
+    held = sum(array.nbytes for array in vars(replay).values() if isinstance(array, np.ndarray))
+    assert 7056 < held / 10_000 < 7100
+    assert abs(FrameReplay.bytes_needed(10_000, 84) / held - 1) < 0.001

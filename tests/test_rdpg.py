@@ -1,0 +1,199 @@
+import copy
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box
+from helpers import load, main, same, scores, tiny, train
+from toy_envs import Counter
+
+import rdpg
+from common.envs import GymEnvs, to_bounds
+from common.episode_replay import Sequences
+
+SPACES = {"observation": [3], "actions": 2, "low": [-1, -1], "high": [1, 1], "dtype": "float32"}
+
+
+def agent():
+    actor, critic = rdpg.Actor(3, 2, 8), rdpg.Critic(3, 2, 8)
+    optimizers = [torch.optim.SGD(network.parameters(), 0.5) for network in (actor, critic)]
+    return [actor, critic, copy.deepcopy(actor), copy.deepcopy(critic), *optimizers]
+
+
+def batch():
+    """Two windows of five steps. The second has a step of context, and ends after three."""
+    observations, actions, rewards = torch.randn(6, 2, 3), torch.randn(6, 2, 2), torch.randn(5, 2)
+    mask = torch.tensor([[1, 1, 1, 1, 1], [0, 1, 1, 0, 0]]).T.bool()
+    return Sequences(observations, actions, rewards, torch.zeros(5, 2).bool(), mask)
+
+
+def update(parts, sequences, *flags):
+    return rdpg.update(*parts, sequences, rdpg.parse_args(flags))
+
+
+def test_the_batched_unroll_equals_acting_step_by_step():
+    actor, observations = rdpg.Actor(3, 2, 8), torch.randn(6, 1, 3)
+    policy = rdpg.Policy(actor, SPACES)
+    for _ in range(2):
+        policy.reset()
+        acted = torch.tensor(np.array([policy.act(o.numpy()) for o in observations]))[:, None]
+        previous = torch.cat([torch.zeros(1, 1, 2), acted[:-1]])
+        assert torch.allclose(actor(observations, previous)[0].tanh(), acted, atol=1e-6)
+
+
+def test_both_recurrences_are_trained():
+    parts = agent()
+    update(parts, batch())
+    assert all(network.history.lstm.weight_hh_l0.grad.any() for network in parts[:2])
+
+
+def test_q_depends_on_the_first_observation_and_on_no_other_candidate_action():
+    observations, previous, candidates = (
+        torch.randn(5, 1, n, requires_grad=True) for n in (3, 2, 2)
+    )
+    rdpg.Critic(3, 2, 8)(observations, previous, candidates)[3].backward()
+    assert observations.grad.flatten(1).any(dim=1).tolist() == [1, 1, 1, 1, 0]
+    assert candidates.grad.flatten(1).any(dim=1).tolist() == [0, 0, 0, 1, 0]
+
+
+def test_targets_unroll_from_the_first_observation_without_gradients():
+    actor, critic, *_ = agent()
+    observations, actions, rewards, _, _ = batch()
+    y = rdpg.q_targets(actor, critic, observations, actions, rewards, torch.full((5, 2), 0.5))
+    assert not y.requires_grad
+    for t in range(5):
+        history = observations[: t + 2], actions[: t + 2]
+        value = critic(*history, actor(*history)[0].tanh())[-1]
+        assert torch.allclose(y[t], rewards[t] + 0.5 * value, atol=1e-6)
+
+
+@pytest.mark.parametrize(("truncate", "target"), [(True, 6), (False, 1)])
+def test_a_time_limit_is_not_a_death(monkeypatch, truncate, target):
+    seen, real = [], rdpg.q_targets
+
+    def with_value_ten(actor, _, observations, *rest):
+        y = real(actor, lambda *_: 10.0 * (observations[..., 0] == 3), observations, *rest)
+        seen.extend(y[observations[1:, :, 0] == 3].tolist())
+        return y
+
+    monkeypatch.setattr(rdpg, "q_targets", with_value_ten)
+    args = rdpg.parse_args(tiny("rdpg", "--gamma", 0.5, "--reward-scale", 1))
+    rdpg.train(args, lambda: Counter(truncate=truncate))
+    assert set(seen) == {target}
+
+
+def test_garbage_in_the_padding_and_in_the_contexts_rewards_changes_nothing():
+    clean, parts = batch(), agent()
+    dirty, twins = copy.deepcopy(clean), copy.deepcopy(parts)
+    dirty.observations[4:, 1] = dirty.actions[4:, 1] = dirty.rewards[3:, 1] = 1e3
+    dirty.rewards[0, 1] = 1e3
+    assert update(parts, clean) == update(twins, dirty)
+    assert all(same(a.state_dict(), b.state_dict()) for a, b in zip(parts[:4], twins, strict=False))
+
+
+def test_the_critic_steps_first_and_each_step_moves_only_its_own_network():
+    parts, sequences = agent(), batch()
+    actor, critic, *_ = copy.deepcopy(parts)
+    observations, actions, rewards, _, mask = sequences
+    seen, previous = observations[:-1], actions[:-1]
+
+    def stepped(network, loss):
+        gradients = torch.autograd.grad(loss, list(network.parameters()))
+        for weight, gradient in zip(network.parameters(), gradients, strict=True):
+            weight.data -= 0.5 * gradient
+        return gradients
+
+    y = rdpg.q_targets(actor, critic, observations, actions, 10 * rewards, torch.tensor(0.9))
+    q = critic(seen, previous, actions[1:])
+    expected = stepped(critic, torch.nn.functional.smooth_l1_loss(q[mask], y[mask]))
+    expected += stepped(
+        actor, -critic(seen, previous, actor(seen, previous)[0].tanh())[mask].mean()
+    )
+
+    update(
+        parts, sequences, *"--gamma 0.9 --reward-scale 10 --critic-lr 0.5 --actor-lr 0.5".split()
+    )
+    found = [weight.grad for weight in [*parts[1].parameters(), *parts[0].parameters()]]
+    assert all(torch.allclose(a, b, atol=1e-6) for a, b in zip(found, expected, strict=True))
+
+
+def test_targets_follow_softly():
+    parts = agent()
+    before = copy.deepcopy(parts)
+    update(parts, batch(), "--tau", "0.25")
+    for i in (0, 1):
+        new, target, old = (network.head[4].bias for network in (parts[i], parts[i + 2], before[i]))
+        assert not torch.equal(new, old)
+        assert torch.allclose(target, 0.75 * old + 0.25 * new)
+
+
+def test_plus_and_minus_one_are_the_bounds():
+    spaces = {"low": [0, -5], "high": [1, 20], "dtype": "float32"}
+    actions = np.float32([[-1, -1], [1, 1], [0, 0], [-3, 3]])
+    assert to_bounds(actions, spaces).tolist() == [[0, -5], [1, 20], [0.5, 7.5], [0, 20]]
+
+
+def test_noise_is_correlated_and_fades():
+    rng, walk = np.random.default_rng(0), [np.zeros(4000)]
+    for _ in range(40):
+        walk.append(rdpg.ornstein_uhlenbeck(walk[-1], 0.15, 0.2, rng))
+    assert np.corrcoef(walk[-1], walk[-2])[0, 1] == pytest.approx(0.85, abs=0.02)
+    assert walk[-1].std() == pytest.approx(0.2 / (1 - 0.85**2) ** 0.5, rel=0.05)
+    assert [rdpg.noise_scale_at(step, 10, 100, 0.2) for step in (0, 60, 999)] == [1, 0.5, 0.2]
+
+
+def test_noise_and_memory_restart_with_each_episode(monkeypatch):
+    monkeypatch.setattr(rdpg, "ornstein_uhlenbeck", lambda noise, *_: noise + 0.1)
+    env, flags = Counter(), "--warmup 0 --train-every 999 --noise-floor 1 --total-steps 6"
+    rdpg.train(rdpg.parse_args(tiny("rdpg", *flags.split())), lambda: env)
+    assert np.array_equal(env.received[:3], env.received[3:])
+    assert not np.array_equal(env.received[0], env.received[1])
+
+
+def test_a_resumed_run_refills_its_memory_before_it_learns():
+    first = train("rdpg", "run", "--warmup", 64)
+    assert main("rdpg", "--resume", "--run-dir", "run", "--total-steps", 96 + 60) == 0
+    assert same(first["model"], load("run")["model"])
+
+
+@pytest.mark.parametrize(
+    ("memory", "lstms"), [("both", [1, 1]), ("actor", [1, 0]), ("none", [0, 0])]
+)
+def test_memory_chooses_the_recurrent_networks(memory, lstms):
+    saved = train("rdpg", "run", "--memory", memory, "--trajectory-length", 0)
+    assert ["history.lstm.weight_hh_l0" in saved[name] for name in ("model", "critic")] == lstms
+
+
+@pytest.mark.parametrize(
+    ("env_id", "positions"),
+    [
+        ("Pendulum-v1", 2),
+        ("MountainCarContinuous-v0", 1),
+        ("InvertedPendulum-v5", 2),
+        ("InvertedDoublePendulum-v5", 6),
+        ("Hopper-v5", 5),
+        ("Walker2d-v5", 8),
+        ("HalfCheetah-v5", 8),
+    ],
+)
+def test_hide_velocity_removes_the_velocities_and_nothing_else(env_id, positions):
+    if env_id.endswith("v5"):
+        pytest.importorskip("mujoco")
+    envs = GymEnvs(rdpg.parse_args(["--env", env_id, "--hide-velocity"]), 1, Box)
+    envs.reset(0)
+    seen = envs.step(np.float32([np.full(envs.spaces["actions"], 0.1)])).observation[0]
+    env = envs.envs[0].unwrapped
+    velocities = env.data.qvel if env_id.endswith("v5") else env.state[1:]
+    assert len(seen) == positions == gym.spaces.flatdim(env.observation_space) - len(velocities)
+    assert not np.isin(np.float32(velocities), seen).any()
+
+
+@pytest.mark.parametrize(("memory", "low", "high"), [("both", 0.9, 1), ("none", -0.3, 0.3)])
+def test_the_real_loop_learns_the_cue_only_with_a_memory(capsys, memory, low, high):
+    env = ["--env", "tools.cue_task:Cue-v0"]
+    flags = "--warmup 300 --total-steps 1200 --run-dir run --eval-every 0".split()
+    assert main("rdpg", *env, "--env-kwargs", '{"delay": 3}', "--memory", memory, *flags) == 0
+    assert (
+        low <= scores("rdpg", "run/latest.pt", capsys, *env, "--eval-episodes", 100)["mean"] <= high
+    )
