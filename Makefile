@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
 
-.PHONY: demo test lint
+.PHONY: demo test lint traps test-slurm
 
 # Train until the agent wins Pong, then film a game. If interrupted, it goes on where it was.
 demo: .venv/.installed
@@ -12,6 +12,14 @@ demo: .venv/.installed
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest --numprocesses 2
+
+# Put each classic mistake in, and see its test fail.
+traps: .venv/.installed-dev
+	$(BIN)/python tests/traps.py
+
+# Needs root and Debian's Slurm: see tests/slurm_check.py.
+test-slurm: .venv/.installed-dev
+	unshare --net $(BIN)/python -m pytest tests/slurm_check.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

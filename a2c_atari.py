@@ -290,7 +290,6 @@ def evaluate(
 
 
 def play(args: argparse.Namespace) -> None:
-    tune_process(threads=1)
     network = load_policy(args.eval).network.to(pick_device(args.device))
     with watch(args) as viewer:
         game = AtariGames(args, 1, FRAME_SIZE[args.network], viewer=viewer)

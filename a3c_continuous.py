@@ -352,7 +352,6 @@ def evaluate(
 
 
 def play(args: argparse.Namespace) -> None:
-    tune_process(threads=1)
     network = load_policy(args.eval).network
     with (
         watch(args) as viewer,

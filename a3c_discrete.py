@@ -362,7 +362,6 @@ def evaluate(
 
 
 def play(args: argparse.Namespace) -> None:
-    tune_process(threads=1)
     network = load_policy(args.eval).network
     with watch(args) as viewer, closing(make_envs(args, 1, training=False, viewer=viewer)) as env:
         check_spaces(load_checkpoint(args.eval, SCRIPT), env.spaces)

@@ -358,7 +358,6 @@ def evaluate(
 
 
 def play(args: argparse.Namespace) -> None:
-    tune_process(threads=1)
     actor = load_policy(args.eval).actor.to(pick_device(args.device))
     with (
         watch(args) as viewer,

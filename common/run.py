@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from common.checkpoint import (
     Stateful,
@@ -64,7 +65,7 @@ class Run:
             raise UsageError("--tensorboard needs an extra: pip install tensorboard")
         if (self.folder / ".lock").exists():
             lock_folder(self.folder).close()
-        self.stop = StopFlag()
+        self.stop, self.callers_threads = StopFlag(), torch.get_num_threads()
         self.warnings: list[str] = []  # shown once the run starts
         self.counters: dict[str, int] = {}  # reported as they stand, where `log` averages
         self.read_folder()
@@ -135,7 +136,10 @@ class Run:
             except BaseException:
                 self.save_and_say()
                 raise
-            self.save_and_say()
+            else:
+                self.save_and_say()
+            finally:
+                torch.set_num_threads(self.callers_threads)
 
     def save_and_say(self) -> None:
         self.save()

@@ -12,6 +12,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from common.errors import RunError, UsageError, say
 from common.step import Episode
@@ -104,12 +105,15 @@ class Viewer:
 @contextlib.contextmanager
 def watch(args: argparse.Namespace) -> Iterator[Viewer | None]:
     """A viewer if one was asked for. Meanwhile standard output is kept clear for the scores."""
-    with contextlib.redirect_stdout(sys.stderr):
-        if args.video or args.render:
-            with contextlib.closing(Viewer(args.video, args.render)) as viewer:
-                yield viewer
-        else:
-            yield None
+    with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)  # one observation at a time is too little to share out
+        wanted = args.video or args.render
+        yield (
+            stack.enter_context(contextlib.closing(Viewer(args.video, args.render)))
+            if wanted
+            else None
+        )
 
 
 def print_scores(env_id: str, episodes: list[Episode]) -> None:

@@ -1,0 +1,90 @@
+"""Runs a script as a real process in a group of its own, so that it can be sent real signals.
+
+Each is forked from a server that has imported torch already, which saves seconds a launch.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import helpers
+import pytest
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    ["pytest", "torch._dynamo", "matplotlib.figure", "scipy.signal", "gymnasium", "ale_py"]
+)
+
+
+def child(script, argv, log, folder, file_limit):
+    import resource
+
+    from conftest import use_emulator
+    from fake_atari import Catch
+
+    os.setsid()
+    os.chdir(folder)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    use_emulator(pytest.MonkeyPatch(), Catch)
+    if file_limit:  # once the run has started, writes past this size fail as on a full disk
+        from common.run import Run
+
+        def advance(run, *args, real=Run.advance):
+            if run.step >= 48:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (file_limit, file_limit))
+            real(run, *args)
+
+        Run.advance = advance
+    sys.exit(helpers.main(script, *argv))
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+class Launched:
+    def __init__(self, script, *argv, file_limit=None):
+        self.log = Path("stderr.txt").resolve()
+        self.log.write_text("")
+        arguments = script, argv, self.log, Path.cwd(), file_limit
+        self.process = CONTEXT.Process(target=child, args=arguments)
+        self.process.start()
+        self.pid = self.process.pid
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.join()
+
+    def until(self, condition):
+        wait_for(lambda: condition() or not self.process.is_alive())
+        assert self.process.is_alive(), self.stderr()
+
+    def exit_code(self, seconds=120):
+        self.process.join(seconds)
+        return self.process.exitcode
+
+    def stderr(self):
+        return self.log.read_text()
+
+    def workers(self):
+        """The living spawned processes in its group."""
+        found = []
+        for folder in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                in_group = os.getpgid(int(folder.name)) == self.pid
+                if in_group and b"spawn_main" in (folder / "cmdline").read_bytes():
+                    found.append(int(folder.name))
+        return found

@@ -1,0 +1,239 @@
+"""Puts each classic mistake into a copy of the code, and checks that its test then fails.
+
+make traps
+python tests/traps.py rdpg     # only those with this word in their name or test
+"""
+
+import multiprocessing
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+class Trap(NamedTuple):
+    name: str
+    test: str  # file::function, without the two `test_`
+    right: str
+    wrong: str
+
+    @property
+    def node(self):
+        file, function = self.test.split("::")
+        return f"tests/test_{file}.py::test_{function}"
+
+
+def both_a3c(a3c):
+    """The traps of code that the two A3C scripts each have."""
+    return [
+        Trap("gradients pile up", "shared_adam::a_gradient_of_one_is_applied_as_one_every_time",
+             "    local.zero_grad()\n", ""),
+        Trap("stale local weights", "a3c::a_worker_copies_the_shared_weights_before_each_rollout",
+             "local.load_state_dict(shared.state_dict())", "pass"),
+        Trap("a time limit as a death", "a3c::a_time_limit_is_not_a_death",
+             "rewards + gamma * cut_values", "rewards + 0"),
+        Trap("bootstrap from a wiped memory", "a3c::truncation_bootstraps_with_the_memory_from_before_the_reset",
+             "network(final, memory[", "network(final, 0 * memory["),
+        Trap("bootstrap from the next episode", "a3c::truncation_bootstraps_with_the_memory_from_before_the_reset",
+             "step.final_observation[", "step.observation["),
+        Trap("memory crosses episodes", "a3c::memory_starts_afresh_with_each_episode",
+             "if step.restarted.any():", "if False:"),
+        Trap("no gradient through time", "a3c::gradients_flow_back_through_time",
+             "observation = step.observation\n        episodes += step.episodes\n    with",
+             "observation, memory = step.observation, memory.detach()\n    with"),
+        Trap("lambda left out of GAE", "a3c::gae_equals_its_definition",
+             "gamma * gae_lambda", "gamma"),
+        Trap("evaluation keeps its memory", "interface::evaluation_starts_each_episode_with_a_fresh_memory",
+             "            policy.reset()\n    return episodes", "            pass\n    return episodes"),
+        *a3c,
+    ]  # fmt: skip
+
+
+TRAPS = {
+    "ddqn_atari.py": [
+        Trap("the target network chooses", "ddqn::the_online_network_chooses_and_the_target_values",
+             "chooser_q.argmax", "target_q.argmax"),
+        Trap("a B x B target", "ddqn::the_online_network_chooses_and_the_target_values",
+             "target_q.gather(1, best).squeeze(1)", "target_q[:, best.squeeze(1)]"),
+        Trap("a B x B prediction", "ddqn::an_update_moves_only_the_actions_taken_by_the_huber_slope",
+             "online(frames).gather(1, action.unsqueeze(1)).squeeze(1)", "online(frames)[:, action]"),
+        Trap("bootstrap past a death", "ddqn::n_step_returns_discount_by_the_steps_really_taken",
+             "gamma**steps * ~terminal", "gamma**steps"),
+        Trap("learning starts on the step", "ddqn::a_resumed_run_refills_its_memory_before_it_learns",
+             "len(replay) >= max(args.burnin, 1)", "len(replay) and run.step >= args.burnin"),
+        Trap("step % n == 0", "ddqn::cadences_count_steps_over_all_games",
+             "run.passed(args.sync_every)", "run.step % args.sync_every == 0"),
+        Trap("RMSprop is never centred", "ddqn::both_rmsprop_rules_are_reachable",
+             "centered=args.centered", "centered=False"),
+        Trap("unclipped rewards", "ddqn::learning_sees_clipped_rewards_and_the_log_sees_raw_ones",
+             "np.sign(step.reward)", "step.reward"),
+        Trap("evaluation draws from training's stream", "interface::a_seed_repeats_with_evaluation_on_or_off_from_a_notebook",
+             "evaluate(online, eval_game,", "rng.random() and evaluate(online, eval_game,"),
+    ],
+    "a2c_atari.py": [
+        Trap("returns cross episodes", "a2c::returns_stop_at_an_episodes_end",
+             "masks[t] * future", "future"),
+        Trap("a bare squeeze", "a2c::one_environment_trains",
+             "self.critic(features).squeeze(1)", "self.critic(features).squeeze()"),
+        Trap("a time limit as a death", "a2c::a_time_limit_bootstraps_from_the_last_frames",
+             "if step.truncated.any():", "if False:"),
+        Trap("the actor moves the critic", "a2c::loss_terms_and_their_gradients",
+             "advantage.detach()", "advantage"),
+        Trap("entropy is punished", "a2c::the_entropy_bonus_evens_the_policy_out_and_the_gradient_is_clipped",
+             "- args.entropy_loss_coefficient", "+ args.entropy_loss_coefficient"),
+    ],
+    "a3c_discrete.py": both_a3c([
+        Trap("one filter over two episodes", "a3c::returns_do_not_cross_an_episodes_end",
+             "reversed((masks == 0).nonzero().tolist())", "[]"),
+    ]),
+    "a3c_continuous.py": both_a3c([
+        Trap("returns cross episodes", "a3c::returns_do_not_cross_an_episodes_end",
+             "gamma * masks[t] * future", "gamma * future"),
+        Trap("variance + 2 pi", "a3c::gaussian_formulas",
+             "0.5 * (2 * math.pi * math.e * variance).log()", "0.5 * ((variance + 2 * math.pi).log() + 1)"),
+        Trap("entropy is punished", "a3c::with_no_advantage_a_step_raises_the_variance",
+             "- args.entropy_loss_coefficient", "+ args.entropy_loss_coefficient"),
+        Trap("the clipped action is scored", "a3c::the_unclipped_sample_is_scored_and_a_bounded_copy_is_sent",
+             "variance, value, action, reward", "variance, value, action.clamp(-1, 1), reward"),
+        Trap("the log of a density", "a3c::gaussian_formulas",
+             "-0.5 * ((action - mean).square() / variance + (2 * math.pi * variance).log())",
+             "((-0.5 * (action - mean).square() / variance).exp() / (2 * math.pi * variance).sqrt()).log()"),
+        Trap("no floor under the variance", "a3c::extreme_variance_outputs_stay_finite",
+             " + self.min_variance", ""),
+        Trap("rewards are always clipped", "a3c::only_the_classic_preset_clips_rewards",
+             "if args.clip_rewards else", "if True else"),
+        Trap("each worker keeps its own statistics", "a3c::normalisers_are_shared_saved_and_frozen_in_evaluation",
+             "shared.observation_moments.update", "local.observation_moments.update"),
+        Trap("statistics move in evaluation", "a3c::normalisers_are_shared_saved_and_frozen_in_evaluation",
+             "moments = self.observation_moments\n", "moments = self.observation_moments; moments.update(observation)\n"),
+    ]),
+    "rdpg.py": [
+        Trap("the state is zeroed at each step", "rdpg::both_recurrences_are_trained",
+             "past, state = self.lstm(present, state)", "past = torch.cat([self.lstm(x[None])[0] for x in present])"),
+        Trap("acting forgets", "rdpg::the_batched_unroll_equals_acting_step_by_step",
+             "self.actor(*inputs, self.state)", "self.actor(*inputs)"),
+        Trap("candidate actions enter the LSTM", "rdpg::q_depends_on_the_first_observation_and_on_no_other_candidate_action",
+             "history, _ = self.history(observations, previous_actions)", "history, _ = self.history(observations, actions)"),
+        Trap("targets unroll from the second observation", "rdpg::targets_unroll_from_the_first_observation_without_gradients",
+             "target_critic(observations, actions, next_actions)[1:]", "target_critic(observations[1:], actions[1:], next_actions[1:])"),
+        Trap("targets carry gradients", "rdpg::targets_unroll_from_the_first_observation_without_gradients",
+             "@torch.no_grad()\ndef q_targets", "def q_targets"),
+        Trap("bootstrap past a death", "rdpg::a_time_limit_is_not_a_death",
+             "args.gamma * ~terminal", "args.gamma"),
+        Trap("padding is learned from", "rdpg::garbage_in_the_padding_and_in_the_contexts_rewards_changes_nothing",
+             "values.where(mask, 0).sum()", "values.sum()"),
+        Trap("the actor's loss reaches the critic", "rdpg::the_critic_steps_first_and_each_step_moves_only_its_own_network",
+             'inputs=optimizer.param_groups[0]["params"]', ""),
+        Trap("the actor climbs the critic from before its step", "rdpg::the_critic_steps_first_and_each_step_moves_only_its_own_network",
+             "penalty - critic(", "penalty - target_critic("),
+        Trap("noise crosses episodes", "rdpg::noise_and_memory_restart_with_each_episode",
+             "noise = np.zeros_like(noise)", "pass"),
+        Trap("learning starts on the step", "rdpg::a_resumed_run_refills_its_memory_before_it_learns",
+             "len(replay) >= args.warmup", "run.step >= args.warmup"),
+        Trap("evaluation keeps its memory", "interface::evaluation_starts_each_episode_with_a_fresh_memory",
+             "            policy.reset()\n    return episodes", "            pass\n    return episodes"),
+    ],
+    "common/atari.py": [
+        Trap("lives < 5", "atari::pong_has_no_lives_to_lose",
+             'info["lives"] < self.lives', 'info["lives"] < 5'),
+        Trap("any change of lives", "atari::only_a_fall_in_lives_is_terminal",
+             'info["lives"] < self.lives', 'info["lives"] != self.lives'),
+        Trap("a lost life restarts the game", "atari::idle_breakout_loses_each_life_in_one_game_and_ends",
+             "reward_clipping=False,", "reward_clipping=False, episodic_life=True,"),
+        Trap("no FIRE after a lost life", "atari::idle_breakout_loses_each_life_in_one_game_and_ends",
+             "if self.fire is not None:", "if False:"),
+        Trap("clipped scores", "atari::random_play_scores_as_published",
+             "reward_clipping=False", "reward_clipping=True"),
+        Trap("next-step autoreset", "atari::a_new_game_follows_the_old_with_no_dummy_step",
+             '"SameStep"', '"NextStep"'),
+        Trap("a time limit as a death", "atari::a_time_limit_truncates_and_keeps_the_true_last_frames",
+             "cut & ~terminal", "cut & False"),
+        Trap("the id's frameskip", "atari::every_spelling_steps_four_frames",
+             "frameskip=FRAMES_PER_STEP", 'frameskip=1 if "NoFrameskip" in args.env else 4'),
+        Trap("seed + i", "atari::neighbouring_seeds_share_no_games",
+             'seed_for(seed, "game", i)', "seed + i"),
+    ],
+    "common/frame_replay.py": [
+        Trap("stacks cross games", "frame_replay::replay_agrees_with_a_naive_list",
+             "stacks[back >= depth[:, None]] = 0", "pass"),
+        Trap("n steps cross a lost life", "frame_replay::replay_agrees_with_a_naive_list",
+             "self.terminal[window] | self.truncated[window]", "self.truncated[window]"),
+        Trap("the next game's frame after a time limit", "frame_replay::replay_agrees_with_a_naive_list",
+             "next_observation[i, -1] = self.final_frames[int(last[i]), int(env[i])]", "pass"),
+        Trap("stacks cross the write head", "frame_replay::replay_agrees_with_a_naive_list",
+             " + self.stack - 1 + n_step", " + n_step"),
+        Trap("whole stacks are stored", "frame_replay::a_step_costs_one_frame",
+             "(*ring, *frame_shape)", "(*ring, *shape)"),
+    ],
+    "common/episode_replay.py": [
+        Trap("the last step is never sampled", "episode_replay::sequences_are_true_stretches_of_one_episode",
+             "begin + time < end", "begin + time < end - 1"),
+        Trap("first steps are only ever context", "episode_replay::sequences_are_true_stretches_of_one_episode",
+             " | (begin == start)", ""),
+    ],
+    "common/shared_adam.py": [
+        Trap("each worker counts its own steps", "shared_adam::two_processes_leave_six_steps_in_the_parent",
+             "state_steps=list(self.steps)", 'state_steps=list(vars(self).setdefault("own", self.steps.clone()))'),
+        Trap("a resume unshares the state", "shared_adam::two_processes_leave_six_steps_in_the_parent",
+             "tensor.copy_(state[name])", 'self.steps = state["steps"].clone()'),
+        Trap("gradients in another layout", "shared_adam::one_process_matches_torchs_adam_whatever_the_gradients_strides",
+             "grad.stride() == weight.stride()", "True"),
+    ],
+    "common/workers.py": [
+        Trap("fork", "a3c::workers_are_spawned_with_one_thread",
+             'get_context("spawn")', 'get_context("fork")'),
+        Trap("many threads in a worker", "a3c::workers_are_spawned_with_one_thread",
+             "tune_process(threads=1)", "torch.set_num_threads(2)"),
+    ],
+    "common/envs.py": [
+        Trap("bounds taken as symmetric", "rdpg::plus_and_minus_one_are_the_bounds",
+             "np.where(bounded, low, -1)", "np.where(bounded, -high, -1)"),
+        Trap("the cap counts rollouts", "a3c::the_episode_cap_counts_steps",
+             "self.scoreboard.length + 1 >= self.limit", "self.scoreboard.length // 4 >= self.limit"),
+    ],
+}  # fmt: skip
+
+
+def run_test(folder, node):
+    import pytest
+
+    os.chdir(folder)
+    sys.path[:] = [path for path in sys.path if not path.startswith(str(ROOT / "tests"))]
+    with open("output.txt", "w") as output:
+        os.dup2(output.fileno(), 1)
+        sys.exit(pytest.main(["-x", "-q", "--tb=line", node]))
+
+
+def main(word=""):
+    context = multiprocessing.get_context("forkserver")  # so that torch is imported only once
+    context.set_forkserver_preload(["torch._dynamo", "scipy.signal", "matplotlib.figure", "cv2"])
+    chosen = [
+        (file, t) for file, traps in TRAPS.items() for t in traps if word in file + t.name + t.test
+    ]
+    missed = 0
+    for file, trap in chosen:
+        with tempfile.TemporaryDirectory() as folder:
+            ignored = shutil.ignore_patterns(".*", "runs", "build", "docs", "pretrained")
+            shutil.copytree(ROOT, folder, ignore=ignored, dirs_exist_ok=True)
+            Path(folder, file).write_text((ROOT / file).read_text().replace(trap.right, trap.wrong))
+            process = context.Process(target=run_test, args=(folder, trap.node))
+            process.start()
+            process.join()
+            lines = Path(folder, "output.txt").read_text().splitlines()
+        reason = next((line[1:].strip() for line in lines if line.startswith("E ")), "")
+        missed += process.exitcode != 1
+        print(
+            "caught" if process.exitcode == 1 else "MISSED",
+            f"{file}: {trap.name} | {reason[:70]}",
+            flush=True,
+        )
+    print(f"{len(chosen) - missed} of {len(chosen)} traps caught")
+    return bool(missed or not chosen)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

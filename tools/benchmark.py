@@ -1,0 +1,251 @@
+"""Measure speed, memory and time to a score, and print the tables of docs/benchmarks.md.
+
+    python tools/benchmark.py speed
+    python tools/benchmark.py limits
+    python tools/benchmark.py workers
+    python tools/benchmark.py memory
+    python tools/benchmark.py score --return 18 -- ddqn_atari --env Pong --preset fast
+
+Run it on an otherwise idle machine, and trust ratios within one run over absolute figures.
+It needs Linux or macOS. `speed` needs the peer: pip install stable-baselines3
+"""
+
+import argparse
+import csv
+import importlib.util
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+PEER_STEPS_TO_WIN = {"A2C": 6.7e6, "DQN": 1.22e6}  # until Pong's mean is +18, by rl-trained-agents
+MEMORY_RUNS = {  # the steps of the short run, which fill its replay memory, and its flags
+    "ddqn_atari": (6_000, "--env Pong --preset fast --num-envs 8 --buffer-size 4000 --burnin 1000"),
+    "a2c_atari": (4_000, "--env Pong --preset fast --num-envs 8"),
+    "a3c_discrete": (4_000, "--env Pong --preset fast --num-envs 4 --processes 1"),
+    "a3c_continuous": (20_000, "--processes 1"),
+    "rdpg": (1_200, "--buffer-size 1000 --train-every 12"),
+}
+
+
+class Measured(NamedTuple):
+    seconds: float  # from launch
+    peak_mb: float  # of the largest process
+    output: str
+
+
+def measure(*command: object) -> Measured:
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        start = time.monotonic()
+        process = subprocess.Popen([sys.executable, *map(str, command)], stdout=out, stderr=err)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = time.monotonic() - start, status
+        out.seek(0), err.seek(0)
+        if status:
+            sys.exit(f"{' '.join(map(str, command))} failed:\n{err.read()[-2000:]}")
+        return Measured(
+            seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 976.6), out.read()
+        )
+
+
+def train(
+    script: str, *flags: object, keep: Path | None = None
+) -> tuple[Measured, list[dict[str, str]]]:
+    """Run a script. Also returns the rows of its progress.csv."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = keep or Path(scratch)
+        measured = measure(ROOT / f"{script}.py", "--run-dir", folder, *flags)
+        with (folder / "progress.csv").open() as file:
+            return measured, list(csv.DictReader(file))
+
+
+def steady_speed(script: str, flags: str, seconds: float) -> tuple[float, float]:
+    """Steps a second once under way, and the peak memory."""
+    limits = "--max-minutes", (seconds + 15) / 60, "--total-steps", 10**9, "--eval-every", 0
+    measured, rows = train(script, *flags.split(), *limits)
+    first, last = rows[len(rows) // 3], rows[-1]
+    steps, took = (float(last[name]) - float(first[name]) for name in ("step", "seconds"))
+    return steps / took, measured.peak_mb
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def heading(*cells: str) -> None:
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def speed(args: argparse.Namespace) -> None:
+    """The classic settings on Pong, beside Stable-Baselines3 on the same network and cadence."""
+    if not importlib.util.find_spec("stable_baselines3"):
+        sys.exit("speed needs the peer: pip install stable-baselines3")
+    heading(
+        "classic, Pong", "steps/s", "peer's", "ratio", "peak MB", "peer's", "peer's hours to +18"
+    )
+    dqn = "--burnin 500 --buffer-size 100000 --eps-initial 0.1"
+    for script, flags, algorithm in ("a2c_atari", "", "A2C"), ("ddqn_atari", dqn, "DQN"):
+        ours, our_mb = steady_speed(script, f"--env Pong --device cpu {flags}", args.seconds)
+        kinds = ["DummyVecEnv", "SubprocVecEnv"] if algorithm == "A2C" else ["DummyVecEnv"]
+        peers = [
+            measure(ROOT / "tools" / "peer.py", algorithm, kind, args.seconds) for kind in kinds
+        ]
+        theirs, their_mb = max((float(peer.output.split()[-1]), peer.peak_mb) for peer in peers)
+        hours = PEER_STEPS_TO_WIN[algorithm] / theirs / 3600
+        speeds = f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}"
+        row(f"`{script}`", *speeds, f"{our_mb:.0f}", f"{their_mb:.0f}", f"{hours:.1f}")
+
+
+def workers(args: argparse.Namespace) -> None:
+    """What A3C gains from a second worker."""
+    heading("steps/s", "one worker", "two workers", "ratio")
+    for script, env in ("a3c_discrete", "Pong"), ("a3c_continuous", "Pendulum-v1"):
+        flags = f"--env {env} --preset fast --processes"
+        one, two = (steady_speed(script, f"{flags} {n}", args.seconds)[0] for n in (1, 2))
+        row(f"`{script}`, {env}", f"{one:.0f}", f"{two:.0f}", f"{two / one:.2f}")
+
+
+def memory(_: argparse.Namespace) -> None:
+    """Peak memory of a short run, and of one ten times as long."""
+    heading("peak MB", "steps", "short run", "ten times longer", "ratio")
+    for script, (steps, flags) in MEMORY_RUNS.items():
+        common = *flags.split(), "--eval-every", 0, "--save-every", steps // 2
+        short, long = (
+            train(script, *common, "--total-steps", n * steps)[0].peak_mb for n in (1, 10)
+        )
+        row(f"`{script}`", f"{steps:,}", f"{short:.0f}", f"{long:.0f}", f"{long / short:.2f}")
+
+
+def limits(args: argparse.Namespace) -> None:
+    """What no training loop can beat: bare emulation, network passes and sampling."""
+    import numpy as np
+    import torch
+
+    import a2c_atari
+    import a3c_continuous
+    import a3c_discrete
+    import ddqn_atari
+    import rdpg
+    from common.atari import AtariGames
+    from common.episode_replay import EpisodeReplay
+    from common.machine import tune_process
+    from common.step import Step
+
+    def report(name: str, batch: int, work: Callable[[], object]) -> None:
+        work()
+        start, calls = time.perf_counter(), 0
+        while (took := time.perf_counter() - start) < args.seconds / 15:
+            work()
+            calls += 1
+        row(name, batch, f"{took / calls * 1e3:.2f}", f"{calls * batch / took:,.0f}")
+
+    def passes(name: str, batch: int, network: torch.nn.Module, *inputs: torch.Tensor) -> None:
+        def forward_and_back() -> None:
+            output = network(*inputs)
+            (output[0] if isinstance(output, tuple) else output).sum().backward()
+
+        report(f"{name}, forward and back", batch, forward_and_back)
+
+    def frames(*shape: int) -> torch.Tensor:
+        return torch.randint(256, shape, dtype=torch.uint8)
+
+    tune_process(threads=1)
+    rng = np.random.default_rng(0)
+    heading("one thread", "batch", "ms a batch", "a second")
+    games = AtariGames(a2c_atari.parse_args(["--env", "Pong"]), 16, size=42, threads=1)
+    games.reset(0)
+    report("Pong emulation", 16, lambda: games.step(rng.integers(6, size=16)))
+    for name, size in ddqn_atari.FRAME_SIZE.items():
+        passes(f"`ddqn_atari` {name}", 32, ddqn_atari.QNetwork(6, name), frames(32, 4, size, size))
+        passes(f"`a2c_atari` {name}", 16, a2c_atari.ActorCritic(6, name), frames(16, 4, size, size))
+    for name, batch, shape in ("deep", 1, [1, 80, 80]), ("small", 16, [4, 42, 42]):
+        gru = a3c_discrete.ActorCritic(shape, 6, name)
+        state = torch.zeros(batch, gru.memory_size)
+        passes(f"`a3c_discrete` {name}", batch, gru, frames(batch, *shape), state)
+    lstm = a3c_continuous.ActorCritic(3, 1, vars(a3c_continuous.parse_args([])))
+    passes("`a3c_continuous`", 16, lstm, torch.randn(16, 3), torch.zeros(2, 16, 128))
+    passes(
+        "`rdpg` actor", 512, rdpg.Actor(3, 1, 64), torch.randn(16, 32, 3), torch.randn(16, 32, 1)
+    )
+    replay, seen, flags = EpisodeReplay(10**6, 3, 1), np.ones((1, 3)), np.array([[False], [True]])
+    for held in 10**3, 10**6:
+        while len(replay) < held:
+            ended = flags[int(len(replay) % 200 == 199)]
+            replay.add(seen, seen[:, :1], Step(seen, seen[0], ended, ended, ended, seen, []))
+        report(
+            f"episode replay holding {held:,}, windows", 32, lambda: replay.sample(32, 12, 4, rng)
+        )
+
+
+def score(args: argparse.Namespace) -> None:
+    """Train each seed to its end or to --return, and evaluate its last checkpoint."""
+    if not args.command:
+        sys.exit(
+            "score needs a script and its flags after --, as in: score -- rdpg --hide-velocity"
+        )
+    script, *flags = args.command
+    script = script.removesuffix(".py")
+    flags += ["--max-minutes", args.minutes]
+    flags += [] if args.target is None else ["--target-return", args.target]
+    env = flags[flags.index("--env") :][:2] if "--env" in flags else []
+    heading(
+        "seed",
+        "minutes",
+        "steps",
+        "last 20 training episodes",
+        f"`--eval`, {args.episodes} episodes",
+    )
+    minutes = []
+    for seed in args.seeds:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(args.keep or scratch, f"{script}-{seed}")
+            measured, (*_, last) = train(script, *flags, "--seed", seed, keep=folder)
+            played = "--eval", folder / "latest.pt", "--eval-episodes", args.episodes, *env
+            result = json.loads(measure(ROOT / f"{script}.py", *played).output)
+        recent = float(last["return_mean"] or "nan")
+        missed = args.target is not None and not recent >= args.target
+        minutes.append(float("inf") if missed else measured.seconds / 60)
+        took = f"{measured.seconds / 60:.1f}" + " (not reached)" * missed
+        row(seed, took, f"{int(last['step']):,}", f"{recent:.1f}", f"{result['mean']:.2f}")
+    print(f"\nmedian: {statistics.median(minutes):.1f} minutes")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    commands = parser.add_subparsers(required=True)
+    for work in speed, limits, workers, memory, score:
+        command = commands.add_parser(work.__name__, help=work.__doc__, allow_abbrev=False)
+        command.set_defaults(work=work)
+        if work in (speed, limits, workers):
+            command.add_argument("--seconds", type=float, default=30, help="of each measurement")
+    add = command.add_argument
+    add("--seeds", type=int, nargs="+", default=[1, 2, 3], help="(default: 1 2 3)")
+    add("--return", dest="target", type=float, help="stop at this mean of 20 training episodes")
+    add("--minutes", type=float, default=25, help="give up on a seed after this long (25)")
+    add("--episodes", type=int, default=20, help="to evaluate on (20)")
+    add("--keep", metavar="DIR", help="keep the run folders here")
+    add("command", nargs="*", help="after --, the script and its flags")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
+    args.work(args)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

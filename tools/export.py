@@ -1,0 +1,39 @@
+"""Cut a checkpoint down to what --eval and load_policy need, as the files in pretrained/ are.
+
+python tools/export.py runs/pong/latest.pt -o pong.pt
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from common.checkpoint import KEYS, load_checkpoint, save_checkpoint
+from common.errors import UsageError, exit_code
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("checkpoint", type=Path, help="a run's latest.pt")
+    parser.add_argument(
+        "-o", "--out", type=Path, required=True, help="a file that is not there yet"
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
+    try:
+        if args.out.exists():
+            raise UsageError(f"{args.out} exists. Remove it, or choose another name")
+        checkpoint = load_checkpoint(args.checkpoint)
+        checkpoint["config"]["run_dir"] = None  # a path on your machine is nobody else's business
+        save_checkpoint(args.out, {key: checkpoint[key] for key in KEYS})
+    except Exception as error:
+        return exit_code(error)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
