@@ -65,7 +65,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--optimizer", choices=["rmsprop", "adam"], default="rmsprop", help="update rule")
     add("--lr", type=positive, default=7e-4, help="learning rate")
     add("--alpha", type=decay_rate, default=0.99, help="decay of squared gradients (Adam's beta 2)")
-    add("--eps", type=positive, default=1e-5, help="added to the rule's denominator")
+    add("--eps", "--optimizer-eps", type=positive, default=1e-5, help="added to its denominator")
     add("--max-grad-norm", type=positive, default=0.5, help="longer gradients are scaled down")
     add = parser.add_argument_group("logging by updates").add_argument
     add("--save-freq", type=count, default=0, help="keep update-<N>.pt this often; 0 for never")
@@ -102,14 +102,11 @@ class ActorCritic(nn.Module):
         self.actor = nn.Linear(features, num_actions)
         self.critic = nn.Linear(features, 1)
 
-        gains: dict[nn.Module, float] = {
-            self.actor: 0.01,
-            self.critic: value_gain,
-        }  # pi starts uniform
-        orthogonal = self.modules() if network == "nature" else gains
-        for layer in orthogonal:
+        # The small trunk keeps torch's own initialisation. The actor's gain starts pi uniform.
+        trunk = [(layer, math.sqrt(2)) for layer in self.trunk] if network == "nature" else []
+        for layer, gain in [*trunk, (self.actor, 0.01), (self.critic, value_gain)]:
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
-                nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)))
+                nn.init.orthogonal_(layer.weight, gain)
                 nn.init.zeros_(layer.bias)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # quicker on a CPU
 
@@ -279,7 +276,7 @@ def evaluate(
     network: ActorCritic, game: AtariGames, args: argparse.Namespace, run: Run | None = None
 ) -> list[Episode]:
     """Play whole games one after another, on a random stream that training never sees."""
-    seed = seed_for(args.seed, "evaluation")
+    seed = seed_for(args.seed, "validation" if run else "evaluation")  # best.pt gets a fair test
     policy, observation = Policy(network, seed), game.reset(seed)
     episodes: list[Episode] = []
     while len(episodes) < args.eval_episodes and not (run and run.interrupted):

@@ -296,6 +296,8 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
         shared.share_memory()
         count = 1 if args.shared else args.processes
         optimizers = Adams(SharedAdam(shared.parameters()) for _ in range(count))
+        if not args.eval_every:
+            env.close()  # it may hold something that a worker needs
 
         with (
             run.open(env, ["loss", "entropy", "lr"], model=shared, optimizers=optimizers),
@@ -340,7 +342,8 @@ def evaluate(
     network: ActorCritic, env: Envs, args: argparse.Namespace, run: Run | None = None
 ) -> list[Episode]:
     """Play whole episodes one after another, on a random stream that training never sees."""
-    policy, observation = Policy(network, env.spaces), env.reset(seed_for(args.seed, "evaluation"))
+    seed = seed_for(args.seed, "validation" if run else "evaluation")  # best.pt gets a fair test
+    policy, observation = Policy(network, env.spaces), env.reset(seed)
     episodes: list[Episode] = []
     while len(episodes) < args.eval_episodes and not (run and run.interrupted):
         step = env.step(np.array([policy.act(observation[0])]))

@@ -219,7 +219,7 @@ def returns_and_advantages(
     rewards = rewards + gamma * cut_values
     next_values = masks * torch.cat([values[1:], last_value.unsqueeze(0)])
     advantages = discounted_sums(rewards + gamma * next_values - values, masks, gamma * gae_lambda)
-    rewards[-1] += gamma * next_values[-1]
+    rewards[-1] += gamma * next_values[-1]  # V stands for all that comes after the rollout
     return discounted_sums(rewards, masks, gamma), advantages
 
 
@@ -302,6 +302,8 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
             shared.mean_frame.copy_(torch.from_numpy(env.mean_frame(run.seed)))
         shared.share_memory()
         optimizer = SharedAdam(shared.parameters(), betas=(0.9, args.beta2))
+        if not args.eval_every:
+            env.close()  # it may hold something that a worker needs
 
         with (
             run.open(env, ["loss", "entropy", "lr"], model=shared, optimizer=optimizer),
@@ -349,7 +351,7 @@ def evaluate(
     network: ActorCritic, env: Envs, args: argparse.Namespace, run: Run | None = None
 ) -> list[Episode]:
     """Play whole episodes one after another, on a random stream that training never sees."""
-    seed = seed_for(args.seed, "evaluation")
+    seed = seed_for(args.seed, "validation" if run else "evaluation")  # best.pt gets a fair test
     policy, observation = Policy(network, env.spaces, seed), env.reset(seed)
     episodes: list[Episode] = []
     while len(episodes) < args.eval_episodes and not (run and run.interrupted):

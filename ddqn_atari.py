@@ -20,6 +20,7 @@ As one file: python tools/bundle.py ddqn_atari.py -o my_ddqn.py
 
 import argparse
 import copy
+import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -114,7 +115,7 @@ class QNetwork(nn.Module):
         super().__init__()
         # fmt: off
         if network == "nature":
-            self.scale, features = 255.0, 512
+            self.scale, features, head_gain = 255.0, 512, 1.0
             self.trunk = nn.Sequential(
                 nn.Conv2d(4, 32, 8, stride=4), nn.ReLU(),  # (B, 32, 20, 20)
                 nn.Conv2d(32, 64, 4, stride=2), nn.ReLU(),  # (B, 64, 9, 9)
@@ -122,7 +123,7 @@ class QNetwork(nn.Module):
                 nn.Flatten(), nn.Linear(3136, features), nn.ReLU(),
             )
         else:  # given the game's mean frame, it sees only what moves, and at a high contrast
-            self.scale, features = 16.0, 128
+            self.scale, features, head_gain = 16.0, 128, 0.01
             self.trunk = nn.Sequential(
                 nn.Conv2d(4, 16, 4, stride=2), nn.ReLU(),  # (B, 16, 20, 20)
                 nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (B, 32, 9, 9)
@@ -132,9 +133,12 @@ class QNetwork(nn.Module):
         self.register_buffer("mean_frame", torch.zeros(FRAME_SIZE[network], FRAME_SIZE[network]))
         self.dueling = dueling
         self.head = nn.Linear(features, num_actions + dueling)
-        if network == "small":  # LayerNorm's output is large, and Q should start near 0
-            nn.init.orthogonal_(self.head.weight, gain=0.01)
-            nn.init.zeros_(self.head.bias)
+        # From torch's own initialisation the large trunk's output is too faint for RMSprop to use.
+        trunk = [(layer, math.sqrt(2)) for layer in self.trunk] if network == "nature" else []
+        for layer, gain in [*trunk, (self.head, head_gain)]:
+            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+                nn.init.orthogonal_(layer.weight, gain)
+                nn.init.zeros_(layer.bias)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # quicker on a CPU
 
     def forward(self, frames: Tensor) -> Tensor:  # (B, 4, H, W) uint8
@@ -304,7 +308,7 @@ def evaluate(
     network: QNetwork, game: AtariGames, args: argparse.Namespace, run: Run | None = None
 ) -> list[Episode]:
     """Play whole games one after another, on a random stream that training never sees."""
-    seed = seed_for(args.seed, "evaluation")
+    seed = seed_for(args.seed, "validation" if run else "evaluation")  # best.pt gets a fair test
     policy, observation = Policy(network, seed), game.reset(seed)
     episodes: list[Episode] = []
     while len(episodes) < args.eval_episodes and not (run and run.interrupted):

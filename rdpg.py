@@ -24,7 +24,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -159,6 +159,26 @@ class Critic(nn.Module):
         return self.head(torch.cat([history, actions], dim=-1)).squeeze(-1)  # (T, B)
 
 
+class Agent(NamedTuple):
+    actor: Actor
+    critic: Critic
+    target_actor: Actor
+    target_critic: Critic
+    actor_optimizer: torch.optim.Optimizer
+    critic_optimizer: torch.optim.Optimizer
+
+
+def make_agent(observation_size: int, action_size: int, args: argparse.Namespace) -> Agent:
+    actor = Actor(observation_size, action_size, 0 if args.memory == "none" else args.lstm_size)
+    critic = Critic(observation_size, action_size, args.lstm_size if args.memory == "both" else 0)
+    target_actor, target_critic = copy.deepcopy(actor), copy.deepcopy(critic)
+    for network in actor, critic, target_actor, target_critic:
+        network.to(pick_device(args.device))
+    actor_optimizer = torch.optim.Adam(actor.parameters(), args.actor_lr, fused=True)
+    critic_optimizer = torch.optim.Adam(critic.parameters(), args.critic_lr, fused=True)
+    return Agent(actor, critic, target_actor, target_critic, actor_optimizer, critic_optimizer)
+
+
 def ornstein_uhlenbeck(
     noise: np.ndarray, theta: float, sigma: float, rng: np.random.Generator
 ) -> np.ndarray:
@@ -179,13 +199,13 @@ def q_targets(
     target_actor: Actor,
     target_critic: Critic,
     observations: Tensor,
-    actions: Tensor,
+    previous_actions: Tensor,
     rewards: Tensor,
     discounts: Tensor,
 ) -> Tensor:
     """r_t + discount_t Q'(h_t+1, mu'(h_t+1)). Unroll all T + 1 steps, then drop the first."""
-    next_actions = target_actor(observations, actions)[0].tanh()
-    return rewards + discounts * target_critic(observations, actions, next_actions)[1:]  # (T, B)
+    next_actions = target_actor(observations, previous_actions)[0].tanh()
+    return rewards + discounts * target_critic(observations, previous_actions, next_actions)[1:]
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -206,35 +226,27 @@ def soft_update(target: nn.Module, source: nn.Module, tau: float) -> None:
         old.lerp_(new, tau)
 
 
-def update(
-    actor: Actor,
-    critic: Critic,
-    target_actor: Actor,
-    target_critic: Critic,
-    actor_optimizer: torch.optim.Optimizer,
-    critic_optimizer: torch.optim.Optimizer,
-    batch: Sequences,
-    args: argparse.Namespace,
-    lr_scale: float = 1.0,
-) -> dict[str, float]:
+def update(agent: Agent, batch: Sequences, args: argparse.Namespace, step: int) -> dict[str, float]:
     """One step for the critic, then one for the actor against the critic as it now is."""
-    device = actor.history.embed.weight.device
-    observations, actions, rewards, terminal, mask = (
-        torch.as_tensor(x, device=device) for x in batch
-    )
+    actor, critic, target_actor, target_critic, actor_optimizer, critic_optimizer = agent
+    tensors = (torch.as_tensor(array, device=actor.history.embed.weight.device) for array in batch)
+    observations, previous_actions, rewards, terminal, mask = tensors  # T + 1 of the first two
     rewards, discounts = args.reward_scale * rewards, args.gamma * ~terminal
-    y = q_targets(target_actor, target_critic, observations, actions, rewards, discounts)
-    seen, previous, taken = observations[:-1], actions[:-1], actions[1:]
+    y = q_targets(target_actor, target_critic, observations, previous_actions, rewards, discounts)
+    # The action taken at step t is the one that came before observation t + 1.
+    seen, previous, taken = observations[:-1], previous_actions[:-1], previous_actions[1:]
 
     q = critic(seen, previous, taken)
     critic_loss = masked_mean(nn.functional.smooth_l1_loss(q, y, reduction="none"), mask)
-    descend(critic_optimizer, critic_loss, lr_scale * args.critic_lr)
+    critic_lr = learning_rate_at(step, args.critic_lr, args.total_steps, args.anneal_lr)
+    descend(critic_optimizer, critic_loss, critic_lr)
 
     unbounded, _ = actor(seen, previous)
     excess = (unbounded.abs() - 1.5).relu()  # out there tanh has no slope to find the way back by
     penalty = args.action_penalty * excess.square().mean(dim=-1)
     actor_loss = masked_mean(penalty - critic(seen, previous, unbounded.tanh()), mask)
-    descend(actor_optimizer, actor_loss, lr_scale * args.actor_lr)
+    actor_lr = learning_rate_at(step, args.actor_lr, args.total_steps, args.anneal_lr)
+    descend(actor_optimizer, actor_loss, actor_lr)
 
     soft_update(target_actor, actor, args.tau)
     soft_update(target_critic, critic, args.tau)
@@ -257,9 +269,7 @@ class Policy:
     def propose(self, observation: np.ndarray) -> np.ndarray:
         """Take a (1, observation) in, and return mu(h). The caller sets `previous_action`."""
         device = self.actor.history.embed.weight.device
-        inputs = (
-            torch.as_tensor(x[None], device=device) for x in (observation, self.previous_action)
-        )
+        inputs = (torch.tensor(x[None], device=device) for x in (observation, self.previous_action))
         unbounded, self.state = self.actor(*inputs, self.state)
         return np.asarray(unbounded[0].tanh().cpu())  # (1, A)
 
@@ -273,7 +283,7 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
     run = Run(args, make_env)
     if run.complete:
         return run.folder
-    args, device = run.args, pick_device(args.device)
+    args = run.args
     tune_process(threads=1)  # these networks are too small to gain from more
     torch.manual_seed(run.seed)
     rng = np.random.default_rng(run.seed)
@@ -281,27 +291,18 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
     with ExitStack() as stack:
         env = stack.enter_context(closing(GymEnvs(args, 1, Box, make_env)))
         if not np.isfinite([env.spaces["low"], env.spaces["high"]]).all():
-            raise UsageError(
-                f"{args.env} has unbounded actions. Bound them, or use a3c_continuous.py"
-            )
+            raise UsageError(f"{args.env} has unbounded actions: use a3c_continuous.py")
         if args.eval_every:
             eval_env = stack.enter_context(closing(GymEnvs(args, 1, Box, make_env, training=False)))
         sizes = env.spaces["observation"][0], env.spaces["actions"]
         run.check_replay(EpisodeReplay.bytes_needed(args.buffer_size, *sizes), args.warmup)
         replay = EpisodeReplay(args.buffer_size, *sizes)
-        actor = Actor(*sizes, 0 if args.memory == "none" else args.lstm_size).to(device)
-        critic = Critic(*sizes, args.lstm_size if args.memory == "both" else 0).to(device)
-        parts: dict[str, Any] = {
-            "critic": critic,
-            "target_actor": copy.deepcopy(actor).to(device),  # .to() repacks an LSTM for cuDNN
-            "target_critic": copy.deepcopy(critic).to(device),
-            "actor_optimizer": torch.optim.Adam(actor.parameters(), args.actor_lr, fused=True),
-            "critic_optimizer": torch.optim.Adam(critic.parameters(), args.critic_lr, fused=True),
-        }
+        agent = make_agent(*sizes, args)
+        parts = agent._asdict()
         columns = ["noise_scale", "critic_loss", "actor_loss", "mean_q"]
-        stack.enter_context(run.open(env, columns, model=actor, **parts))
+        stack.enter_context(run.open(env, columns, model=parts.pop("actor"), **parts))
 
-        policy, observation = Policy(actor, env.spaces), env.reset(run.seed)
+        policy, observation = Policy(agent.actor, env.spaces), env.reset(run.seed)
         noise = np.zeros((1, sizes[1]))
         while run.running:
             scale = noise_scale_at(run.step, args.warmup, args.noise_decay_over, args.noise_floor)
@@ -320,15 +321,14 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
             run.advance(1, step.episodes)
 
             if len(replay) >= args.warmup and run.passed(args.train_every):  # empty on a resume
-                batch = replay.sample(
-                    args.batch_size, args.trajectory_length, args.context_steps, rng
+                window = args.trajectory_length, args.context_steps
+                run.log(
+                    **update(agent, replay.sample(args.batch_size, *window, rng), args, run.step)
                 )
-                lr_scale = learning_rate_at(run.step, 1.0, args.total_steps, args.anneal_lr)
-                run.log(**update(actor, **parts, batch=batch, args=args, lr_scale=lr_scale))
 
             run.log(noise_scale=scale)
             if run.passed(args.eval_every):
-                run.record_evaluation(evaluate(actor, eval_env, args, run), actor)
+                run.record_evaluation(evaluate(agent.actor, eval_env, args, run), agent.actor)
             run.report_and_save()
     return run.folder
 
@@ -346,7 +346,8 @@ def evaluate(
     actor: Actor, env: Envs, args: argparse.Namespace, run: Run | None = None
 ) -> list[Episode]:
     """Play whole episodes one after another, on a random stream that training never sees."""
-    policy, observation = Policy(actor, env.spaces), env.reset(seed_for(args.seed, "evaluation"))
+    seed = seed_for(args.seed, "validation" if run else "evaluation")  # best.pt gets a fair test
+    policy, observation = Policy(actor, env.spaces), env.reset(seed)
     episodes: list[Episode] = []
     while len(episodes) < args.eval_episodes and not (run and run.interrupted):
         step = env.step(np.array([policy.act(observation[0])]))

@@ -1,7 +1,9 @@
 """Checkpoints: plain data, written whole or not at all, and read without running any code."""
 
+import contextlib
 import io
 import os
+import time
 import zipfile
 from pathlib import Path
 from typing import Any, Protocol
@@ -29,7 +31,11 @@ def write_atomically(path: Path, data: bytes) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        for _ in range(20):  # Windows refuses while another program is reading the old file
+            with contextlib.suppress(PermissionError):
+                return os.replace(partial, path)
+            time.sleep(0.1)
+        os.replace(partial, path)
     except OSError as error:
         raise RunError(f"cannot write {path}: {error.strerror}") from error
     finally:

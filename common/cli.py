@@ -5,6 +5,9 @@ import difflib
 import json
 import math
 import re
+import shlex
+import shutil
+import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +15,7 @@ from typing import Any, NoReturn
 
 from common.checkpoint import load_checkpoint
 from common.errors import UsageError
+from common.ids import MADE_BY_USER
 
 # Settings that belong to one invocation, and so are never taken from a checkpoint.
 NEVER_SAVED = {"run_dir", "resume", "max_minutes", "eval", "video", "render"}
@@ -61,6 +65,20 @@ def launch_command(script: str) -> list[str]:
         return [program.stem]
     is_main = getattr(sys.modules.get("__main__"), "SCRIPT", None) == script
     return ["python", str(program) if is_main else f"{script}.py"]
+
+
+def resume_command(args: argparse.Namespace, folder: Path) -> str:
+    words = launch_command(args.script)
+    if (
+        words[0] == "python"
+        and Path(shutil.which("python") or "").parent != Path(sys.executable).parent
+    ):
+        words[0] = sys.executable  # as after `make demo`, which activates no environment
+    mine = args.env == MADE_BY_USER
+    words = [*([] if mine else words), "--resume", "--run-dir", str(folder)]
+    words += ["--env", args.env] if ":" in args.env else []
+    quoted = subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+    return f"your own program, and these arguments: {quoted}" if mine else quoted
 
 
 class Parser(argparse.ArgumentParser):
@@ -160,7 +178,7 @@ class Parser(argparse.ArgumentParser):
             if "run_dir" not in given:
                 self.error("--resume needs --run-dir")
             if (latest := Path(given["run_dir"], "latest.pt")).exists():
-                base = self.saved(latest, given, FREE_ON_RESUME)
+                base = self.saved(latest, given, FREE_ON_RESUME) or base
         return argparse.Namespace(**defaults | base | given, script=self.script)
 
     def saved(self, path: str | Path, given: dict[str, Any], free: set[str]) -> dict[str, Any]:
@@ -173,7 +191,9 @@ class Parser(argparse.ArgumentParser):
                 f"If you trust it, give it yourself: --env {saved['env']}"
             )
         for name in sorted(given.keys() & saved.keys() - free):
-            if given[name] != saved[name]:
+            if saved[name] not in (given[name], MADE_BY_USER):
+                if checkpoint["step"] == 0 and "resume" in given:
+                    return {}  # it failed at once, so this is a correction and not a clash
                 raise UsageError(
                     f"{path} was trained with --{name.replace('_', '-')} {saved[name]}, "
                     f"not {given[name]}. Leave that flag out, or start a new run"

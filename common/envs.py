@@ -87,6 +87,8 @@ class GymEnvs:
         if viewer:
             viewer.prepare(make_by_id(args.env, **options), args.env)
             options["render_mode"] = "human" if viewer.window else "rgb_array"
+        if make_env and args.env_kwargs:
+            raise UsageError("--env-kwargs cannot reach make_env. Pass those arguments in make_env")
         make_env = make_env or functools.partial(make_by_id, args.env, **options)
         self.envs = [make_env() for _ in range(num_envs)]
 
@@ -169,5 +171,5 @@ class GymEnvs:
         )
 
     def close(self) -> None:
-        for env in self.envs:
-            self.call(env.close)
+        while self.envs:
+            self.call(self.envs.pop().close)

@@ -11,7 +11,7 @@ class Sequences(NamedTuple):
     """B stretches of T steps, each from one episode. Those that are shorter end in zeros."""
 
     observations: np.ndarray  # (T + 1, B, observation)
-    actions: np.ndarray  # (T + 1, B, action) the one *before* each observation; 0 at the start
+    previous_actions: np.ndarray  # (T + 1, B, action) the one before each observation, or 0
     rewards: np.ndarray  # (T, B)
     terminal: np.ndarray  # (T, B)
     mask: np.ndarray  # (T, B) the steps to learn from: neither context nor padding

@@ -1,5 +1,6 @@
 """The ways in which a script ends early, and the exit code of each."""
 
+import re
 import signal
 import sys
 import traceback
@@ -20,7 +21,7 @@ class NotFiniteError(RunError):
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM's counterpart to Ctrl-C."""
+    """Like Ctrl-C, for the other signals that stop a run. Its argument is the signal."""
 
 
 def say(message: str) -> None:
@@ -40,7 +41,9 @@ def exit_code(error: BaseException) -> int:
     if isinstance(error, SystemExit) and not error.code:  # --help
         return 0
     if isinstance(error, KeyboardInterrupt):
-        return 128 + (signal.SIGTERM if isinstance(error, Terminated) else signal.SIGINT)
+        return 128 + (int(error.args[0]) if isinstance(error, Terminated) else signal.SIGINT)
+    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate", str(error)):
+        error = RunError(f"out of memory: lower the batch or network size. {describe(error)}")
     if not isinstance(error, UsageError | RunError | OSError):
         raise error
     say(f"error: {error}")

@@ -1,21 +1,57 @@
-"""The run folder's files: its lock, its CSV logs and its learning curve."""
+"""The run folder's files: its name, its lock, its settings and its CSV logs."""
 
-import io
+import argparse
+import contextlib
+import importlib.metadata
 import json
+import platform
+import re
 import sys
 import time
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-import numpy as np
-
-from common.checkpoint import write_atomically
+from common.checkpoint import load_checkpoint, write_atomically
 from common.errors import RunError, UsageError
+
+RUN_FILES = ("latest.pt", "best.pt", "config.json", "monitor.csv", "progress.csv", "eval.csv")
+
+
+def new_folder_name(args: argparse.Namespace) -> Path:
+    task = re.sub(r"[^\w.-]+", "_", args.env)
+    folder = Path("runs", f"{args.script}-{task}-{args.seed}-{time.strftime('%Y%m%d-%H%M%S')}")
+    while folder.exists():  # two runs in one second
+        folder = folder.with_name(folder.name + "+")
+    return folder
+
+
+def checkpoint_to_resume(folder: Path, args: argparse.Namespace) -> dict[str, Any]:
+    """The folder's latest.pt, or nothing if the run starts afresh. Refuses to overwrite a run."""
+    if args.resume and (folder / "latest.pt").exists():
+        checkpoint = load_checkpoint(folder / "latest.pt", args.script)
+        return checkpoint if checkpoint["step"] else {}
+    if any((folder / name).exists() for name in RUN_FILES):
+        mend = "It has no latest.pt to resume, so" if args.resume else "Add --resume, or"
+        raise UsageError(f"{folder} already holds a run. {mend} use another --run-dir")
+    return {}
+
+
+def write_config(folder: Path, args: argparse.Namespace) -> None:
+    versions = {"python": platform.python_version()}
+    for name in ("torch", "gymnasium", "ale-py", "numpy", "scipy", "mujoco"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    config = json.dumps({**vars(args), "versions": versions}, indent=2, default=str)
+    write_atomically(folder / "config.json", config.encode() + b"\n")
 
 
 def lock_folder(folder: Path) -> IO[bytes]:
-    """Hold the folder until the returned file is closed, or this process dies in any way."""
-    file = (folder / ".lock").open("ab")
+    """Make the folder and hold it, until the returned file is closed or this process dies."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / ".lock").open("ab")
+    except OSError as error:
+        raise UsageError(f"cannot use {folder}: {error.strerror}. Change --run-dir") from error
     try:
         if sys.platform == "win32":
             import msvcrt
@@ -42,17 +78,18 @@ class Table:
         self.path, self.columns = path, columns
         self.head = (preamble + ",".join(columns)).split("\n")
         self.rows: list[str] = []
-        if not path.exists():
+        if not (step and path.exists()):
             return
         try:
             *lines, _torn = path.read_text(encoding="utf-8-sig").split("\n")
             start = 1 + bool(preamble)
             self.head, self.columns = lines[:start], lines[start - 1].split(",")
-            column = self.columns.index("step")
-            self.rows = [
-                row for row in lines[start:] if row and int(row.split(",")[column]) <= step
-            ]
-        except (ValueError, IndexError):
+            for line in filter(None, lines[start:]):
+                cells = dict(zip(self.columns, line.split(","), strict=True))
+                self.rows += [line] if int(cells["step"]) <= step else []
+            if not set(columns[:4]) <= set(self.columns):
+                raise KeyError
+        except (ValueError, LookupError):
             raise UsageError(f"{path} has been edited. Restore it or move it away") from None
 
     def start(self) -> None:
@@ -62,9 +99,13 @@ class Table:
     def append(self, row: dict[str, float]) -> None:
         values = [row.get(name, "") for name in self.columns]
         cells = [f"{value:.8g}" if isinstance(value, float) else str(value) for value in values]
+        self.rows.append(",".join(cells))
         try:
             with self.path.open("ab") as file:
-                file.write(",".join(cells).encode() + b"\n")
+                file.write("\n".join([*self.rows, ""]).encode())
+            self.rows = []
+        except PermissionError:
+            pass  # Excel locks a file while it shows it, so the rows wait for the next one
         except OSError as error:
             raise RunError(f"cannot write {self.path}: {error.strerror}") from error
 
@@ -72,27 +113,3 @@ class Table:
 def monitor_preamble(env_id: str) -> str:
     """The first line of the Baselines Monitor format."""
     return f"#{json.dumps({'t_start': time.time(), 'env_id': env_id})}\n"
-
-
-def draw_curve(folder: Path, title: str, window: int) -> None:
-    """Draw curve.png from monitor.csv."""
-    from matplotlib.figure import Figure  # here, to keep half a second out of every start
-
-    figure = Figure(figsize=(7, 4), layout="tight")
-    axes = figure.subplots()
-    axes.set(xlabel="steps", ylabel="return")
-    axes.set_title(title, parse_math=False)
-    axes.grid(alpha=0.3)
-    with (folder / "monitor.csv").open(encoding="utf-8") as file:
-        rows = (line.split(",") for line in file if line[0] not in "#r" and line[-1] == "\n")
-        score, step = np.fromiter(((row[0], row[3]) for row in rows), dtype=(float, 2)).T
-    if len(score):
-        recent = np.minimum(np.arange(1, len(score) + 1), window)
-        mean = np.convolve(score, np.ones(window))[: len(score)] / recent
-        some = slice(None, None, 1 + len(score) // 5000)
-        axes.plot(step[some], score[some], ".", color="C0", alpha=0.25, label="episode")
-        axes.plot(step[some], mean[some], color="C0", label=f"mean of the last {window}")
-        axes.legend(loc="upper left")
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png")
-    write_atomically(folder / "curve.png", picture.getvalue())

@@ -28,6 +28,8 @@ def atari_roms() -> dict[str, str]:
 
 def atari_game(env_id: str) -> tuple[str, float] | None:
     """The ROM and the chance of a sticky action that an id stands for; None if it is not Atari."""
+    if env_id in gym.registry and "ale_py" not in str(gym.registry[env_id].entry_point):
+        return None  # somebody's own Tennis-v0
     if match := ATARI_ID.fullmatch(env_id):
         for game, rom in atari_roms().items():
             if game.lower() == match[1].replace("_", "").lower():
@@ -65,9 +67,7 @@ def refuse_actions(env_id: str, space: gym.Space) -> UsageError:
 def make_by_id(env_id: str, **kwargs: Any) -> gym.Env:
     """gym.make, which also looks for `module:Id` in the working directory and explains failures."""
     if env_id == MADE_BY_USER:
-        raise UsageError(
-            "this run's environment came from train(args, make_env=...). Give it again"
-        )
+        raise UsageError("this run's environment came from make_env: use that program again")
     module, _, name = env_id.rpartition(":")
     if module:
         if os.getcwd() not in sys.path:

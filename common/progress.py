@@ -1,15 +1,19 @@
-"""Tells how a run is going: a bar or plain lines, progress.csv and TensorBoard."""
+"""Tells how a run is going: a bar or plain lines, progress.csv, TensorBoard and curve.png."""
 
 import argparse
+import csv
+import io
 import math
 import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
-from common.errors import NotFiniteError, say
+from common.checkpoint import write_atomically
+from common.errors import NotFiniteError, RunError, say
 from common.folder import Table
 
 RETURN_COLUMNS = ["return_mean", "return_median", "return_min", "return_max"]
@@ -50,9 +54,15 @@ class Progress:
             self.logged[name][0] += value
             self.logged[name][1] += 1
 
-    def report(self, step: int, seconds: float, facts: dict[str, float]) -> None:
+    def report(
+        self, step: int, seconds: float, counters: dict[str, int], recent: list[float]
+    ) -> None:
         if step == self.step:
             return
+        facts: dict[str, float] = {**counters}
+        if recent:
+            summary = float(np.mean(recent)), float(np.median(recent)), min(recent), max(recent)
+            facts |= zip(RETURN_COLUMNS, summary, strict=True)
         speed = (step - self.step) / max(seconds - self.seconds, 1e-6)
         means = {name: total / count for name, (total, count) in self.logged.items()}
         row = {"seconds": round(seconds, 2), "steps_per_second": round(speed, 1), **facts, **means}
@@ -78,3 +88,31 @@ class Progress:
         self.bar.close()
         if self.board:
             self.board.close()
+
+
+def draw_curve(folder: Path, title: str, window: int) -> None:
+    """Draw curve.png from monitor.csv."""
+    from matplotlib.figure import Figure  # here, to keep half a second out of every start
+
+    figure = Figure(figsize=(7, 4), layout="tight")
+    axes = figure.subplots()
+    axes.set(xlabel="steps", ylabel="return")
+    axes.set_title(title, parse_math=False)
+    axes.grid(alpha=0.3)
+    with (folder / "monitor.csv").open(encoding="utf-8") as file:
+        next(file)
+        rows = csv.DictReader(line for line in file if line.endswith("\n"))
+        score, step = np.fromiter(((row["r"], row["step"]) for row in rows), dtype=(float, 2)).T
+    if len(score):
+        recent = np.minimum(np.arange(1, len(score) + 1), window)
+        mean = np.convolve(score, np.ones(window))[: len(score)] / recent
+        some = slice(None, None, 1 + len(score) // 5000)
+        axes.plot(step[some], score[some], ".", color="C0", alpha=0.25, label="episode")
+        axes.plot(step[some], mean[some], color="C0", label=f"mean of the last {window}")
+        axes.legend(loc="upper left")
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png")
+    try:
+        write_atomically(folder / "curve.png", picture.getvalue())
+    except RunError as error:  # a viewer may be holding it, which is no reason to stop
+        say(f"warning: {error}")

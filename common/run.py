@@ -2,15 +2,9 @@
 
 import argparse
 import contextlib
-import importlib.metadata
 import importlib.util
 import json
 import math
-import platform
-import re
-import shlex
-import subprocess
-import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -26,28 +20,25 @@ from common.checkpoint import (
     load_checkpoint,
     restore,
     save_checkpoint,
-    write_atomically,
 )
-from common.cli import launch_command
+from common.cli import resume_command
 from common.errors import NotFiniteError, UsageError, say
-from common.folder import Table, draw_curve, lock_folder, monitor_preamble
+from common.folder import (
+    Table,
+    checkpoint_to_resume,
+    lock_folder,
+    monitor_preamble,
+    new_folder_name,
+    write_config,
+)
 from common.ids import MADE_BY_USER
 from common.machine import memory_bytes
-from common.progress import PROGRESS_COLUMNS, RETURN_COLUMNS, Progress
+from common.progress import PROGRESS_COLUMNS, Progress, draw_curve
 from common.signals import StopFlag
 from common.step import Envs, Episode, seed_for
 
 RECENT_EPISODES = 20
 SECONDS_BETWEEN_REPORTS = 5
-RUN_FILES = ("latest.pt", "best.pt", "config.json", "monitor.csv", "progress.csv", "eval.csv")
-
-
-def library_versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for name in ("torch", "gymnasium", "ale-py", "numpy", "scipy", "mujoco"):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    return versions
 
 
 class Run:
@@ -57,10 +48,7 @@ class Run:
         if make_env:
             args = argparse.Namespace(**vars(args) | {"env": MADE_BY_USER})
         self.args, self.launched = args, time.monotonic()
-        name = "-".join([args.script, re.sub(r"[^\w.-]+", "_", args.env), str(args.seed)])
-        self.folder = Path(args.run_dir or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")
-        while not args.run_dir and self.folder.exists():  # two runs in one second
-            self.folder = self.folder.with_name(self.folder.name + "+")
+        self.folder = Path(args.run_dir) if args.run_dir else new_folder_name(args)
         if args.tensorboard and not importlib.util.find_spec("tensorboard"):
             raise UsageError("--tensorboard needs an extra: pip install tensorboard")
         if (self.folder / ".lock").exists():
@@ -70,25 +58,21 @@ class Run:
         self.counters: dict[str, int] = {}  # reported as they stand, where `log` averages
         self.read_folder()
         self.seed = seed_for(args.seed, "training", self.step)  # a resumed run plays new games
-        if self.complete:
+        if self.step >= args.total_steps:
             say(f"{self.folder} finished at step {self.step}. A larger --total-steps extends it")
+        elif self.on_target:
+            say(f"{self.folder} met --target-return. Raise it, or drop it and raise --total-steps")
 
     def read_folder(self) -> None:
-        self.saved: dict[str, Any] = {}
-        if self.args.resume and (self.folder / "latest.pt").exists():
-            self.saved = load_checkpoint(self.folder / "latest.pt", self.args.script)
-        elif any((self.folder / name).exists() for name in RUN_FILES):
-            mend = "It has no latest.pt to resume, so" if self.args.resume else "Add --resume, or"
-            raise UsageError(f"{self.folder} already holds a run. {mend} use another --run-dir")
+        self.saved = checkpoint_to_resume(self.folder, self.args)
         self.step: int = self.saved.get("step", 0)
         self.previous_step = self.step
         self.episodes: int = self.saved.get("episodes", 0)
         self.earlier_seconds: float = self.saved.get("seconds", 0.0)
         self.recent = deque(self.saved.get("recent_returns", []), maxlen=RECENT_EPISODES)
         same_target = self.saved.get("config", {}).get("target_return") == self.args.target_return
-        self.on_target: bool = self.meets_target() or (
-            same_target and self.saved.get("on_target", False)
-        )
+        was_on_target = same_target and self.saved.get("on_target", False)  # it can slip back
+        self.on_target: bool = was_on_target or self.meets_target()
         self.best = -math.inf
         if (self.folder / "best.pt").exists():  # it can be newer than latest.pt
             self.best = load_checkpoint(self.folder / "best.pt", self.args.script)["score"]
@@ -111,19 +95,11 @@ class Run:
     def open(self, envs: Envs, columns: Sequence[str], **parts: Stateful) -> Iterator[None]:
         """Train within this. `parts` go into each checkpoint, and are restored on a resume."""
         self.spaces, self.parts = envs.spaces, parts
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock = lock_folder(self.folder)
-        except OSError as error:
-            raise UsageError(
-                f"cannot use {self.folder}: {error.strerror}. Change --run-dir"
-            ) from error
-        with lock, self.stop.catching_signals():
+        with lock_folder(self.folder), self.stop.catching_signals():
             table = self.start_files(columns)
             say(envs.description)
-            say(
-                f"{f'resuming from step {self.step}' if self.step else 'training'} in {self.folder}"
-            )
+            doing = f"resuming from step {self.step}" if self.step else "training"
+            say(f"{doing} in {self.folder}")
             for warning in self.warnings:
                 say(f"warning: {warning}")
             self.progress = Progress(self.args, self.folder, table, self.step, self.seconds)
@@ -145,7 +121,7 @@ class Run:
         self.save()
         say(f"saved step {self.step} to {self.folder / 'latest.pt'}")
         if not self.complete:
-            say(f"resume with: {self.resume_command()}")
+            say(f"resume with: {resume_command(self.args, self.folder)}")
 
     def start_files(self, columns: Sequence[str]) -> Table:
         self.read_folder()  # again, now that no other process can change it
@@ -159,18 +135,10 @@ class Run:
         self.evaluations = Table(self.folder / "eval.csv", ["step", "mean", "std"], self.step)
         table = Table(self.folder / "progress.csv", [*PROGRESS_COLUMNS, *columns], self.step)
         self.save_latest()  # first, so that a folder with any file in it can be resumed
-        config = json.dumps(
-            {**vars(self.args), "versions": library_versions()}, indent=2, default=str
-        )
-        write_atomically(self.folder / "config.json", config.encode() + b"\n")
+        write_config(self.folder, self.args)
         for log in (self.monitor, self.evaluations, table):
             log.start()
         return table
-
-    def resume_command(self) -> str:
-        words = [*launch_command(self.args.script), "--resume", "--run-dir", str(self.folder)]
-        words += ["--env", self.args.env] if ":" in self.args.env else []
-        return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
     @property
     def seconds(self) -> float:
@@ -216,13 +184,8 @@ class Run:
         self.progress.log(values, self.step)
 
     def report(self) -> None:
-        facts: dict[str, float] = {**self.counters, "episodes": self.episodes}
-        if self.recent:
-            summaries: list[Any] = [np.mean, np.median, min, max]
-            facts |= {
-                k: float(f(self.recent)) for k, f in zip(RETURN_COLUMNS, summaries, strict=True)
-            }
-        self.progress.report(self.step, self.seconds, facts)
+        counters = {**self.counters, "episodes": self.episodes}
+        self.progress.report(self.step, self.seconds, counters, list(self.recent))
 
     def report_and_save(self, report_every: int | None = None) -> None:
         """Do whichever is due. Reports go by the clock, unless told their distance in steps."""

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM set a flag, so that a run ends between two updates and can save."""
+"""Ctrl-C, SIGTERM and a closed terminal set a flag, so a run ends between updates and saves."""
 
 import contextlib
 import signal
@@ -8,7 +8,9 @@ from multiprocessing import resource_tracker
 
 from common.errors import Terminated
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
+]
 PATIENCE_SECONDS = 6  # after this, the loop is taken to be stuck in the environment
 
 
@@ -31,7 +33,7 @@ class StopFlag:
             signal.pthread_kill(threading.main_thread().ident or 0, self.signal)
 
     def raise_it(self) -> None:
-        raise KeyboardInterrupt if self.signal == signal.SIGINT else Terminated
+        raise KeyboardInterrupt if self.signal == signal.SIGINT else Terminated(self.signal)
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:
@@ -39,8 +41,11 @@ class StopFlag:
         with contextlib.ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 for number in STOP_SIGNALS:
-                    before = signal.signal(number, self.handle)
-                    stack.callback(signal.signal, number, before or signal.SIG_DFL)
+                    if (
+                        number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN
+                    ):  # nohup
+                        before = signal.signal(number, self.handle)
+                        stack.callback(signal.signal, number, before or signal.SIG_DFL)
             stack.callback(self.timer.cancel)
             yield
         if self.signal:

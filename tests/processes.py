@@ -30,6 +30,7 @@ def child(script, argv, log, folder, file_limit):
     os.chdir(folder)
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     use_emulator(pytest.MonkeyPatch(), Catch)
     if file_limit:  # once the run has started, writes past this size fail as on a full disk
         from common.run import Run

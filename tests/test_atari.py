@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from ale_py import ALEInterface, roms
@@ -57,8 +58,9 @@ def test_sticky_actions_reach_the_emulator():
     assert not np.array_equal(screens("Pong-v4"), screens("Pong-v5"))
 
 
-def test_blackjack_the_card_game_is_not_the_cartridge():
-    assert atari_game("Blackjack-v1") is None
+def test_a_registered_id_wins_over_a_cartridge_of_the_same_name(monkeypatch):
+    monkeypatch.setitem(gym.registry, "Tennis-v0", gym.spec("CartPole-v1"))
+    assert atari_game("Blackjack-v1") is atari_game("Tennis-v0") is None
 
 
 @pytest.mark.parametrize(

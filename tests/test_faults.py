@@ -1,5 +1,6 @@
 """No run is ever lost: real processes, real signals, failing environments and failing disks."""
 
+import csv
 import os
 import random
 import shlex
@@ -51,8 +52,8 @@ def finish(script, *flags):
 @every_script
 @pytest.mark.parametrize(
     ("number", "send"),
-    [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.killpg), (signal.SIGTERM, os.kill)],
-    ids=["ctrl-c", "term-group", "term"],
+    [(signal.SIGINT, os.killpg), (signal.SIGHUP, os.killpg), (signal.SIGTERM, os.kill)],
+    ids=["ctrl-c", "hang-up", "term"],
 )
 def test_a_signal_saves_and_prints_how_to_resume(script, number, send, capsys):
     with Launched(script, *endless(script)) as run:
@@ -65,7 +66,8 @@ def test_a_signal_saves_and_prints_how_to_resume(script, number, send, capsys):
     assert load("my run")["episodes"] > 3
     assert_logs_are_whole()
     command = shlex.split(run.stderr().splitlines()[-1].removeprefix("resume with: "))
-    assert command == ["python", f"{script}.py", "--resume", "--run-dir", "my run"]
+    assert command[1:] == [f"{script}.py", "--resume", "--run-dir", "my run"]
+    assert Path(shutil.which(command[0])).parent == Path(sys.executable).parent
 
 
 @pytest.mark.parametrize("script", ["ddqn_atari", "a3c_continuous"])
@@ -187,6 +189,55 @@ def test_a_module_in_the_working_directory_trains_plays_and_resumes(script, caps
         assert run.exit_code() == 0, run.stderr()
     assert scores(script, "my run/latest.pt", capsys, *env)["mean"] == 27
     finish(script, *env)
+
+
+def test_sigterm_to_a_whole_group_of_workers():
+    with Launched("a3c_continuous", *endless("a3c_continuous", "--processes", 2)) as run:
+        run.until(lambda: episodes_logged() > 3)
+        os.killpg(run.pid, signal.SIGTERM)
+        assert run.exit_code(10) == 143 and not run.workers()
+    assert_logs_are_whole()
+
+
+def test_a_run_that_failed_at_its_first_step_takes_the_correction():
+    flags = tiny("rdpg", "--resume", "--run-dir", "my run")
+    assert main("rdpg", *flags, "--env-kwargs", '{"g": "9.8"}') == 1
+    assert main("rdpg", *flags, "--env-kwargs", '{"g": 9.8}', "--memory", "none") == 0
+    assert_logs_are_whole()
+
+
+def test_running_out_of_memory_is_explained(capsys):
+    assert main("rdpg", *endless("rdpg", "--batch-size", 1e15)) == 1
+    assert "out of memory" in capsys.readouterr().err and load("my run")["step"] == 16
+
+
+def test_a_monitor_that_a_spreadsheet_saved_again_resumes(trained):
+    monitor = Path(shutil.copytree(trained("rdpg"), "my run"), "monitor.csv")
+    cells = list(csv.reader(monitor.read_text().splitlines()))
+    with monitor.open("w", newline="", encoding="utf-8-sig") as file:
+        csv.writer(file).writerows(cells)
+    assert main("rdpg", "--resume", "--run-dir", "my run", "--total-steps", 200) == 0
+    assert len(monitor.read_text().splitlines()) == 2 + load("my run")["episodes"]
+
+
+def test_files_that_windows_holds_for_a_moment_lose_nothing(monkeypatch):
+    refusals = {"append": 3, "replace": 2}
+
+    def refusing(kind, real):
+        def call(*args, **kwargs):
+            appending = args[0].name == "monitor.csv" and args[1:] == ("ab",)
+            if refusals[kind] and (appending or kind == "replace"):
+                refusals[kind] -= 1
+                raise PermissionError(13, "in use")
+            return real(*args, **kwargs)
+
+        return call
+
+    monkeypatch.setattr(Path, "open", refusing("append", Path.open))
+    monkeypatch.setattr(os, "replace", refusing("replace", os.replace))
+    assert main("rdpg", *tiny("rdpg", "--run-dir", "my run")) == 0
+    assert not any(refusals.values())
+    assert_logs_are_whole()
 
 
 def test_a_torn_row_and_rows_past_the_checkpoint_are_dropped(trained):

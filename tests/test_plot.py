@@ -36,6 +36,20 @@ def test_the_table_groups_seeds_and_tells_experiments_apart(capsys):
     assert "e has finished no episode" in err and not Path("curves.png").exists()
 
 
+def test_a_sweep_is_looked_into_and_annealed_budgets_are_told_apart(capsys):
+    Path("sweep").mkdir()
+    Path("agent.pt").touch()
+    for name, env, budget in ("a", "qbert", 30), ("b", "Qbert-v4", 30), ("c", "Qbert", 300):
+        write_run(
+            f"sweep/{name}", [1], env, script="a3c_discrete", anneal_lr=True, total_steps=budget
+        )
+    assert plot.main(["*", "--table"]) == 0
+    assert [line.split(" | ")[:3] for line in capsys.readouterr().out.splitlines()[2:]] == [
+        ["| Qbert", "a3c_discrete total_steps=30", "2"],
+        ["| Qbert", "a3c_discrete total_steps=300", "1"],
+    ]
+
+
 def test_seeds_are_drawn_as_a_median_by_steps_or_minutes():
     logs = [write_run(str(i), [0, top, top], seed=i) for i, top in enumerate([2, 4, 60])]
     groups = plot.group([*logs, write_run("other", [1], "Breakout")])

@@ -29,7 +29,7 @@ def batch():
 
 
 def update(parts, sequences, *flags):
-    return rdpg.update(*parts, sequences, rdpg.parse_args(flags))
+    return rdpg.update(rdpg.Agent(*parts), sequences, rdpg.parse_args(flags), step=0)
 
 
 def test_the_batched_unroll_equals_acting_step_by_step():
@@ -86,7 +86,7 @@ def test_a_time_limit_is_not_a_death(monkeypatch, truncate, target):
 def test_garbage_in_the_padding_and_in_the_contexts_rewards_changes_nothing():
     clean, parts = batch(), agent()
     dirty, twins = copy.deepcopy(clean), copy.deepcopy(parts)
-    dirty.observations[4:, 1] = dirty.actions[4:, 1] = dirty.rewards[3:, 1] = 1e3
+    dirty.observations[4:, 1] = dirty.previous_actions[4:, 1] = dirty.rewards[3:, 1] = 1e3
     dirty.rewards[0, 1] = 1e3
     assert update(parts, clean) == update(twins, dirty)
     assert all(same(a.state_dict(), b.state_dict()) for a, b in zip(parts[:4], twins, strict=False))

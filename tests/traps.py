@@ -119,7 +119,7 @@ TRAPS = {
         Trap("candidate actions enter the LSTM", "rdpg::q_depends_on_the_first_observation_and_on_no_other_candidate_action",
              "history, _ = self.history(observations, previous_actions)", "history, _ = self.history(observations, actions)"),
         Trap("targets unroll from the second observation", "rdpg::targets_unroll_from_the_first_observation_without_gradients",
-             "target_critic(observations, actions, next_actions)[1:]", "target_critic(observations[1:], actions[1:], next_actions[1:])"),
+             "target_critic(observations, previous_actions, next_actions)[1:]", "target_critic(observations[1:], previous_actions[1:], next_actions[1:])"),
         Trap("targets carry gradients", "rdpg::targets_unroll_from_the_first_observation_without_gradients",
              "@torch.no_grad()\ndef q_targets", "def q_targets"),
         Trap("bootstrap past a death", "rdpg::a_time_limit_is_not_a_death",

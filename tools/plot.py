@@ -17,11 +17,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from common.ids import atari_game
 from tools.logs import Columns, Log, LogError, read_run, read_series
 
 # Random and human scores with no-op starts, from dqn_zoo's atari_data.py.
-REFERENCES = {"pong": (-20.7, 14.6), "breakout": (1.7, 30.5), "spaceinvaders": (148.0, 1669.0)}
-ATARI_ID = re.compile(r"(?:ale_py:)?(ALE/)?(\w+?)(NoFrameskip|Deterministic)?(-v[045])?", re.I)
+REFERENCES = {"Pong": (-20.7, 14.6), "Breakout": (1.7, 30.5), "SpaceInvaders": (148.0, 1669.0)}
 # Runs that differ only in these are seeds of one experiment.
 INCIDENTAL = {"seed", "env", "script", "run_dir", "resume", "versions", "device", "tensorboard"}
 INCIDENTAL |= {"total_steps", "max_minutes", "target_return", "save_every", "save_freq"}
@@ -32,17 +32,9 @@ Groups = dict[str, dict[str, list[Log]]]  # by task, then by label
 def task_of(log: Log) -> str:
     """The task's name, the same for every spelling of one Atari game."""
     env = str(log.config["env"])
-    match = ATARI_ID.fullmatch(env)
-    if match and (
-        match[1] or match[3] or "atari" in str(log.config.get("script")) or reference(match[2])
-    ):
-        game = "".join(word[0].upper() + word[1:] for word in match[2].split("_") if word)
-        return game + " (sticky actions)" * (match[4] in ("-v0", "-v5"))
+    if game := atari_game(env):
+        return game[0].title().replace("_", "") + " (sticky actions)" * bool(game[1])
     return env + " without velocity" * bool(log.config.get("hide_velocity"))
-
-
-def reference(task: str) -> tuple[float, float] | None:
-    return REFERENCES.get(task.split(" ")[0].replace("_", "").lower())
 
 
 def label_of(log: Log, others: list[Log]) -> str:
@@ -54,9 +46,8 @@ def label_of(log: Log, others: list[Log]) -> str:
     kin = [other.config for other in others if other.config.get("script") == config["script"]]
     presets = {other.get("preset") for other in kin}
     kin = [other for other in kin if other.get("preset") == config.get("preset")]
-    differing = [
-        k for k in config if k not in INCIDENTAL and any(o.get(k) != config[k] for o in kin)
-    ]
+    ignored = INCIDENTAL - ({"total_steps"} if config.get("anneal_lr") else set())  # sets its slope
+    differing = [k for k in config if k not in ignored and any(o.get(k) != config[k] for o in kin)]
     differing = ["preset"] * (len(presets) > 1) + differing
     return " ".join([config["script"], *(f"{name}={config[name]}" for name in differing)])
 
@@ -84,7 +75,7 @@ def table(groups: Groups) -> str:
             if (fewest := min(len(log.episodes["r"]) for log in logs)) < 100:
                 score += f" (only {fewest})"
             normalised = ""
-            if known := reference(task):
+            if known := REFERENCES.get(task.split(" ")[0]):
                 normalised = f"{(np.mean(means) - known[0]) / (known[1] - known[0]):.0%}"
             lines.append(
                 f"| {task} | {label} | {len(logs)} | {steps:,.0f} | {score} | {normalised} |"
@@ -126,6 +117,21 @@ def draw(groups: Groups, x_axis: str, y_axis: str, window: int) -> Figure:
     return figure
 
 
+def runs_among(patterns: list[Path]) -> list[Path]:
+    """Expand runs/*, as Windows shells do not. Look inside a sweep; pass over agents and videos."""
+    found = []
+    for path in (Path(p) for run in patterns for p in sorted(glob.glob(str(run))) or [run]):
+        if path.suffix in (".pt", ".mp4", ".gif", ".png") and path.is_file():
+            print(f"left out: {path} is not a run", file=sys.stderr)
+        elif path.is_dir() and not any(path.glob("*monitor.csv")):
+            found += sorted(file.parent for file in path.rglob("*monitor.csv")) or [path]
+        else:
+            found.append(path)
+    if not found:
+        raise LogError("no run was given. Name a run folder or a monitor file")
+    return list(dict.fromkeys(found))
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__,
@@ -147,9 +153,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if args.window < 1:
             raise LogError(f"--window needs 1 or more, not {args.window}")
-        # Windows shells leave patterns such as runs/* to the program.
-        paths = [Path(p) for run in args.runs for p in sorted(glob.glob(str(run))) or [run]]
-        logs = [read_run(path) for path in dict.fromkeys(paths)]
+        logs = [read_run(path) for path in runs_among(args.runs)]
         if args.table or args.y == "return":
             for log in (log for log in logs if not len(log.episodes["r"])):
                 print(f"left out: {log.path} has finished no episode yet", file=sys.stderr)
