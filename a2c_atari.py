@@ -11,7 +11,7 @@ things went than the critic expected, and move the critic towards what happened:
     python a2c_atari.py --env BreakoutNoFrameskip-v4
 
 Unlike the paper, one learner steps all the games together, with DQN's larger network and a constant
-learning rate. `--preset fast` uses a small network and Adam.
+learning rate. `--preset fast` uses a small network and Adam, and anneals the learning rate.
 
 Shapes: T steps in a rollout, N games, A actions.
 
@@ -43,7 +43,13 @@ FRAME_SIZE = {"nature": 84, "small": 42}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "classic": {},  # the defaults below
-    "fast": {"network": "small", "optimizer": "adam", "total_steps": 3_000_000, "eval_every": 0},
+    "fast": {
+        "network": "small",
+        "optimizer": "adam",
+        "anneal_lr": True,
+        "total_steps": 1_500_000,
+        "eval_every": 0,
+    },
 }
 
 
@@ -52,6 +58,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = Parser(SCRIPT, __doc__, PRESETS, aliases=aliases)
     parser.set_defaults(env="BreakoutNoFrameskip-v4", preset="classic", total_steps=10_000_000)
     parser.set_defaults(seed=42, save_every=100_000, eval_every=1_000_000)
+    switch = argparse.BooleanOptionalAction
     # fmt: off
     add = parser.add_argument_group("A2C").add_argument
     add("--network", choices=list(FRAME_SIZE), default="nature", help="84x84 or 42x42 frames")
@@ -64,6 +71,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("optimiser").add_argument
     add("--optimizer", choices=["rmsprop", "adam"], default="rmsprop", help="update rule")
     add("--lr", type=positive, default=7e-4, help="learning rate")
+    add("--anneal-lr", action=switch, default=False, help="lower it to 0 at --total-steps")
     add("--alpha", type=decay_rate, default=0.99, help="decay of squared gradients (Adam's beta 2)")
     add("--eps", "--optimizer-eps", type=positive, default=1e-5, help="added to its denominator")
     add("--max-grad-norm", type=positive, default=0.5, help="longer gradients are scaled down")
@@ -207,6 +215,10 @@ def update(
     return {name: term.item() for name, term in terms.items()}
 
 
+def learning_rate_at(step: int, lr: float, total_steps: int, anneal: bool) -> float:
+    return lr * max(1 - step / total_steps, 0) if anneal else lr
+
+
 def make_optimizer(network: ActorCritic, args: argparse.Namespace) -> torch.optim.Optimizer:
     weights = network.parameters()
     if args.optimizer == "adam":  # fused is one pass over the weights in place of ten
@@ -233,12 +245,14 @@ def train(args: argparse.Namespace) -> Path:
     optimizer = make_optimizer(network, args)
     steps_per_update = args.num_envs * args.num_steps
 
-    columns = ["update", "actor_loss", "critic_loss", "entropy"]
+    columns = ["update", "actor_loss", "critic_loss", "entropy", "lr"]
     with run.open(games, columns, model=network, optimizer=optimizer):
         frames = games.reset(run.seed)
         while run.running:
             rollout, frames, episodes = collect_rollout(network, games, frames, args.num_steps, rng)
-            run.log(**update(network, optimizer, rollout, args))
+            lr = learning_rate_at(run.step, args.lr, args.total_steps, args.anneal_lr)
+            optimizer.param_groups[0]["lr"] = lr
+            run.log(**update(network, optimizer, rollout, args), lr=lr)
             run.advance(steps_per_update, episodes)
 
             updates = run.counters["update"] = run.step // steps_per_update

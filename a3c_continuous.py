@@ -69,7 +69,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = Parser(SCRIPT, __doc__, PRESETS, device=False, aliases={"--env": "--env-name"})
-    parser.set_defaults(env="Pendulum-v1", preset="fast", total_steps=400_000)
+    parser.set_defaults(env="Pendulum-v1", preset="fast", total_steps=600_000)
     parser.set_defaults(save_every=100_000, eval_every=100_000)
     switch, workers = argparse.BooleanOptionalAction, min(cpu_count(), 4)
     # fmt: off

@@ -58,13 +58,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "processes": cpu_count(),
         "num_envs": 16,
         "num_steps": 5,
-        "gamma": 0.98,
         "life_ends_return": True,
-        "lr": 6e-4,
+        "critic_loss_coefficient": 1.0,
+        "lr": 7e-4,
         "beta2": 0.99,
+        "optimizer_eps": 5e-5,
         "anneal_lr": True,
         "max_grad_norm": 2.5,
-        "total_steps": 4_000_000,
+        "total_steps": 2_000_000,
         "eval_every": 0,
     },
 }
@@ -84,11 +85,13 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--gamma", type=fraction, default=0.99, help="discount")
     add("--gae-lambda", "--tau", type=fraction, default=1.0, help="0 trusts V, 1 the rewards")
     add("--life-ends-return", action=switch, default=False, help="a lost Atari life is terminal")
+    add("--critic-loss-coefficient", type=non_negative, default=0.5, help="weight of the value")
     add("--entropy-loss-coefficient", type=non_negative, default=0.01, help="weight of the bonus")
     add = parser.add_argument_group("shared Adam").add_argument
     add("--lr", type=positive, default=1e-4, help="learning rate")
     add("--anneal-lr", action=switch, default=False, help="lower it to 0 at --total-steps")
     add("--beta2", type=decay_rate, default=0.999, help="decay of squared gradients")
+    add("--optimizer-eps", type=positive, default=1e-8, help="added to its denominator")
     add("--max-grad-norm", type=positive, default=40.0, help="longer gradients are scaled down")
     # fmt: on
     return parser.parse(argv)
@@ -142,8 +145,8 @@ class ActorCritic(nn.Module):
             observation = observation.contiguous(memory_format=torch.channels_last)
         features = self.encoder(observation)
         memory = self.gru(features, memory)  # (N, memory_size)
-        # A path round the GRU lets the reflexes be learned before the memory is of any use.
-        hidden = memory + features if self.small else memory
+        # Reflexes take a path round the GRU, whose output is turned down so as not to drown them.
+        hidden = features + 0.2 * memory if self.small else memory
         return self.actor(hidden), self.critic(hidden).squeeze(1), memory  # (N, A), (N,)
 
 
@@ -234,8 +237,8 @@ def a3c_loss(rollout: Rollout, args: argparse.Namespace) -> tuple[Tensor, dict[s
     entropy = -(log_policy.exp() * log_policy).sum(dim=-1)
     actor_loss = -advantages * log_probability
     critic_loss = 0.5 * (returns - values).square()
-    loss = actor_loss + 0.5 * critic_loss - args.entropy_loss_coefficient * entropy
-    loss = loss.sum(dim=0).mean()
+    loss = actor_loss + args.critic_loss_coefficient * critic_loss
+    loss = (loss - args.entropy_loss_coefficient * entropy).sum(dim=0).mean()
     return loss, {"loss": loss.item(), "entropy": entropy.mean().item()}
 
 
@@ -301,7 +304,7 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
         if isinstance(env, AtariGames) and args.network == "small" and run.step == 0:
             shared.mean_frame.copy_(torch.from_numpy(env.mean_frame(run.seed)))
         shared.share_memory()
-        optimizer = SharedAdam(shared.parameters(), betas=(0.9, args.beta2))
+        optimizer = SharedAdam(shared.parameters(), (0.9, args.beta2), args.optimizer_eps)
         if not args.eval_every:
             env.close()  # it may hold something that a worker needs
 

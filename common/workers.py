@@ -106,7 +106,8 @@ class Workers(contextlib.AbstractContextManager["Workers"]):
     def __iter__(self) -> Iterator[Report]:
         busy, deadline = list(self.processes), math.inf
         while busy and time.monotonic() < deadline:
-            for pipe in multiprocessing.connection.wait(busy, timeout=0.2):
+            ready: list[Any] = multiprocessing.connection.wait(busy, timeout=0.2)
+            for pipe in ready:
                 yield self.receive(pipe)
                 running = self.run.running
                 with contextlib.suppress(OSError):  # a dead worker shows at the next receive

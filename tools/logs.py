@@ -69,7 +69,8 @@ def read_table(path: Path, wanted: set[str], optional: set[str]) -> tuple[str, C
     if any(header.count(name) > 1 for name in names):
         raise LogError(f"{path} names a column twice on line {start + 1}. Delete one")
 
-    rows, width = [], max(i for i, name in enumerate(header) if name) + 1
+    rows: list[tuple[int, dict[str, str]]] = []
+    width = max(i for i, name in enumerate(header) if name) + 1
     for number, line in enumerate(lines[start + 1 :], start + 2):
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         cells = [re.sub(r"[\s'\u2019]", "", cell).replace("\u2212", "-") for cell in cells]

@@ -120,7 +120,7 @@ def draw(groups: Groups, x_axis: str, y_axis: str, window: int) -> Figure:
 def runs_among(patterns: list[Path]) -> list[Path]:
     """Expand runs/*, as Windows shells do not. Look inside a sweep; pass over agents and videos."""
     found = []
-    for path in (Path(p) for run in patterns for p in sorted(glob.glob(str(run))) or [run]):
+    for path in (Path(p) for run in patterns for p in sorted(glob.glob(str(run))) or [str(run)]):
         if path.suffix in (".pt", ".mp4", ".gif", ".png") and path.is_file():
             print(f"left out: {path} is not a run", file=sys.stderr)
         elif path.is_dir() and not any(path.glob("*monitor.csv")):

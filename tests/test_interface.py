@@ -1,0 +1,387 @@
+"""One behaviour under one name: the five scripts' flags, run folder, evaluation and resume."""
+
+import importlib
+import io
+import json
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import cv2
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    A3C,
+    ATARI,
+    GYM,
+    ROOT,
+    SCRIPTS,
+    column,
+    contents,
+    load,
+    main,
+    probe,
+    rows,
+    same,
+    scores,
+    tensors,
+    tiny,
+    toy,
+    train,
+)
+from PIL import Image
+from toy_envs import Toy
+
+every_script = pytest.mark.parametrize("script", SCRIPTS)
+gym_scripts = pytest.mark.parametrize("script", GYM)
+FIXTURES = ROOT / "tests" / "fixtures" / "format-1"
+
+
+@every_script
+def test_help_groups_flags_shows_defaults_and_ends_with_examples(script, capsys):
+    assert main(script, "--help") == 0
+    text = capsys.readouterr().out
+    assert "run folder:" in text and "(default: 10)" in " ".join(text.split())
+    assert text.splitlines()[-1].startswith(f"    python {script}.py")
+
+
+@every_script
+def test_explicit_flags_beat_the_preset_and_counts_may_be_written_freely(script):
+    module = importlib.import_module(script)
+    assert module.parse_args([]).preset == ("fast" if script in GYM[1:] else "classic")
+    for name, preset in module.PRESETS.items():
+        assert preset.keys() <= vars(module.parse_args([])).keys()
+        assert preset.items() <= vars(module.parse_args(["--preset", name])).items()
+        for spelling in "1e7", "10_000_000":  # for some, this equals the default
+            args = module.parse_args(["--total-steps", spelling, "--preset", name])
+            assert args.total_steps == 10**7 and isinstance(args.total_steps, int)
+
+
+@every_script
+def test_the_run_folder(script, trained):
+    folder = trained(script)
+    names = {"config.json", "monitor.csv", "progress.csv", "eval.csv", "latest.pt", "best.pt"}
+    assert {path.name for path in folder.glob("[!.]*")} == names | {"curve.png"}
+    config = json.loads((folder / "config.json").read_text())
+    assert config["seed"] == 0 and config["versions"]["torch"] == torch.__version__
+    first, second, *_ = (folder / "monitor.csv").read_text().splitlines()
+    assert "t_start" in json.loads(first.removeprefix("#")) and second == "r,l,t,step"
+    assert all(rows(folder / "progress.csv")[-1].values())
+    assert column(folder / "eval.csv", "step") == [40, 80]
+    latest, best = load(folder), load(folder, "best.pt")
+    assert (latest["format"], latest["script"], latest["step"]) == (1, script, 96)
+    assert latest["episodes"] == len(rows(folder / "monitor.csv")) > 0
+    assert best.keys() == {"format", "script", "config", "step", "spaces", "model", "score"}
+    assert best["score"] == pytest.approx(max(column(folder / "eval.csv", "mean")))
+    assert Image.open(folder / "curve.png").size == (700, 400)
+
+
+@every_script
+def test_a_seed_repeats_with_evaluation_on_or_off_from_a_notebook(
+    script, trained, catch, monkeypatch
+):
+    monkeypatch.setattr(sys, "argv", ["kernel.py", "-f", "--junk"])
+    thread = threading.Thread(target=train, args=(script, "again", "--seed", 0))
+    thread.start()
+    thread.join()
+    assert same(load("again"), load(trained(script)))
+    assert not same(train(script, "other", "--seed", 1)["model"], load("again")["model"])
+
+
+@every_script
+def test_best_pt_is_the_agent_that_earned_its_score(script, trained, catch, capsys, monkeypatch):
+    module, best = importlib.import_module(script), trained(script) / "best.pt"
+    streams, real = [], module.seed_for
+    monkeypatch.setattr(
+        module, "seed_for", lambda s, use: streams.append(use) or real(s, "validation")
+    )
+    found = scores(script, best, capsys, "--eval-episodes", 2)
+    assert found["mean"] == pytest.approx(load(best.parent, best.name)["score"])
+    assert streams == ["evaluation"], "unpatched, it would not replay the episodes that chose it"
+
+
+@every_script
+def test_eval_prints_one_json_object(script, trained, catch, capsys):
+    found = scores(script, trained(script) / "latest.pt", capsys)
+    assert list(found) == ["env", "episodes", "mean", "std", "returns"]
+    assert found["episodes"] == len(found["returns"]) == 10
+    assert found["std"] == pytest.approx(np.std(found["returns"]))
+    assert not Path("runs").exists()
+
+
+@every_script
+def test_load_policy_acts_in_the_environments_own_terms(script, trained):
+    policy = importlib.import_module(script).load_policy(trained(script) / "latest.pt")
+    policy.reset()
+    if script in ATARI:
+        assert policy.act(np.zeros((4, 42, 42), np.uint8)) in range(3)
+        return
+    env = gym.make(load(trained(script))["config"]["env"])
+    assert env.action_space.contains(policy.act(env.reset()[0]))
+    with pytest.raises(ValueError, match="not 9"):
+        policy.act(np.zeros(9))
+
+
+@gym_scripts
+def test_evaluation_starts_each_episode_with_a_fresh_memory(script, trained, monkeypatch):
+    module, calls = importlib.import_module(script), []
+    for name in "reset", "act":
+        real = getattr(module.Policy, name)
+        spy = lambda *args, name=name, real=real: calls.append(name) or real(*args)  # noqa: E731
+        monkeypatch.setattr(module.Policy, name, spy)
+    flags = "--eval-episodes", 2, "--max-episode-steps", 2
+    assert main(script, "--eval", trained(script) / "latest.pt", *flags) == 0
+    assert calls[-7:] == ["reset", "act", "act"] * 2 + ["reset"]
+
+
+@every_script
+def test_a_resume_keeps_every_piece_of_state(script, trained, catch):
+    """A resumed run that is stopped before its first step must write back what it read."""
+    before = load(shutil.copytree(trained(script), "run"))
+    files = contents("run")
+    assert main(script, "--resume", "--run-dir", "run") == 0
+    assert contents("run") == files, "a finished run is left alone"
+
+    module = importlib.import_module(script)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module.Run, "running", False)
+        if script in A3C:
+            patch.setattr(module, "Workers", lambda *_: io.StringIO())
+        assert main(script, "--resume", "--run-dir", "run", "--total-steps", 200) == 0
+    assert same(load("run"), before)
+    assert load("run")["recent_returns"] == before["recent_returns"]
+
+
+@every_script
+def test_a_resume_carries_the_schedules_on(script, trained, catch):
+    best = load(shutil.copytree(trained(script), "run"), "best.pt") | {"score": 1e9}
+    torch.save(best, "run/best.pt")
+    episodes = rows("run/monitor.csv")
+    assert main(script, "--resume", "--run-dir", "run", "--total-steps", 192) == 0
+    assert load("run")["step"] == 192 and not same(load("run")["model"], best["model"])
+    assert load("run", "best.pt")["score"] == 1e9
+    assert column("run/eval.csv", "step") == [40, 80, 120, 160]
+    assert rows("run/monitor.csv")[: len(episodes)] == episodes
+    assert column("run/monitor.csv", "t") == sorted(column("run/monitor.csv", "t"))
+    config = load("run")["config"]
+    name, stride, schedule = {
+        "ddqn_atari": ("epsilon", 4, lambda step: 1 - 0.99 * (step - 16) / 40_000),
+        "rdpg": ("noise_scale", 1, lambda step: 1 - (step - 16) / 50_000),
+    }.get(script, ("lr", 8, lambda step: config["lr"] * (1 - step / 192)))
+    *_, start, end = column("run/progress.csv", "step")  # the last row is a mean over these steps
+    expected = schedule(np.arange(start, end, stride)).mean()
+    assert start >= 96 and column("run/progress.csv", name)[-1] == pytest.approx(expected)
+
+
+@every_script
+def test_format_1_checkpoints_evaluate_and_resume(script, capsys):
+    Path("run").mkdir()
+    shutil.copy(FIXTURES / f"{script}.pt", "run/latest.pt")
+    before, expected = load("run"), json.loads((FIXTURES / "expected.json").read_text())[script]
+    found = scores(script, "run/latest.pt", capsys, "--eval-episodes", 2)
+    assert found["returns"] == pytest.approx(expected["returns"], rel=1e-3)
+    assert probe(script, "run/latest.pt") == pytest.approx(expected["actions"], abs=1e-4)
+    total = before["step"] + 64
+    assert main(script, "--resume", "--run-dir", "run", "--total-steps", total) == 0
+    assert load("run")["step"] == total and not same(load("run")["model"], before["model"])
+
+
+@every_script
+def test_target_return_stops_and_more_steps_go_past_it(script, catch):
+    flags = "--resume", "--target-return", -1e6, "--total-steps", 5000
+    saved = train(script, "run", *flags)
+    assert 20 <= saved["episodes"] < 25 and saved["step"] < 5000
+    assert train(script, "run", *flags)["step"] == saved["step"]
+    parse = importlib.import_module(script).parse_args
+    assert parse("--resume --run-dir run --total-steps 6000".split()).target_return is None
+
+
+@pytest.mark.parametrize("script", ["a2c_atari", "a3c_continuous"])
+def test_max_minutes_stops_this_invocation_only(script, catch, capsys):
+    train(script, "run", "--max-minutes", 0.01, "--total-steps", 1e9)
+    assert f" {script}.py --resume --run-dir run" in capsys.readouterr().err
+    assert (
+        importlib.import_module(script).parse_args(["--resume", "--run-dir", "run"]).max_minutes
+        is None
+    )
+
+
+@pytest.mark.parametrize("script", ATARI + A3C)
+def test_saves_fire_on_passing_a_threshold(script, catch, monkeypatch):
+    run, saved = importlib.import_module(script).Run, []
+    monkeypatch.setattr(run, "save", lambda self: saved.append(self.step))
+    rollout = [] if script == "ddqn_atari" else ["--num-steps", 1]
+    train(script, "run", "--num-envs", 7, "--save-every", 100, "--total-steps", 320, *rollout)
+    assert saved == [105, 203, 301, 322]
+
+
+def test_default_folders_are_safe_and_distinct(catch, capsys):
+    for _ in range(2):
+        assert main("a2c_atari", *tiny("a2c_atari", "--env", "ALE/Pong-v5")) == 0
+    assert capsys.readouterr().err.startswith("ALE/Pong-v5: Atari pong, 4 frames a step, sticky")
+    names = [path.name for path in Path("runs").iterdir()]
+    assert len(names) == 2 and all(name.startswith("a2c_atari-ALE_Pong-v5-42-2") for name in names)
+
+
+@pytest.mark.parametrize("script", [*ATARI, "a3c_discrete"])
+def test_the_classic_networks_train_on_the_real_emulator(script, capsys):
+    classic = "--preset", "classic", "--env", "ALE/PongNoFrameskip-v4", "--num-envs", 1
+    assert train(script, "run", *classic, "--total-steps", 32)["spaces"]["observation"][-1] >= 80
+    found = scores(script, "run/latest.pt", capsys, "--env", "pong", "--eval-episodes", 1)
+    assert found["env"] == "pong"
+
+
+ODD_SPACES = [("dict", "box"), ("float64", "float64"), ("image", "matrix"), ("discrete", "box")]
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        *[(s, toy(s, observations=o, actions=a)) for s in GYM[1:] for o, a in ODD_SPACES],
+        *[("a3c_discrete", toy("a3c_discrete", observations=o)) for o in ("dict", "float64")],
+        ("a3c_continuous", toy("a3c_continuous", observations="tuple", actions="unbounded")),
+        ("a3c_discrete", ["--env", "Blackjack-v1"]),
+        ("a3c_discrete", ["--env", "FrozenLake-v1"]),
+    ],
+    ids=lambda value: re.sub(r"\W+", "-", value[-1]) if isinstance(value, list) else value,
+)
+def test_odd_spaces_train_and_play(script, flags, capsys):
+    saved = train(script, "run", *flags)
+    assert all(rows("run/progress.csv")[-1].values()), "updates were made"
+    assert all(tensor.dtype != torch.float64 for tensor in tensors(saved).values())
+    assert scores(script, "run/latest.pt", capsys, *flags)["episodes"] == 10
+
+
+@gym_scripts
+def test_train_takes_a_lambda_for_an_environment_with_no_id(script, capsys):
+    module, actions = importlib.import_module(script), json.loads(toy(script)[-1])["actions"]
+    folder = module.train(module.parse_args(tiny(script)), make_env=lambda: Toy(actions=actions))
+    assert set(column(folder / "monitor.csv", "r")) == {27}
+    assert main(script, "--eval", folder / "latest.pt") == 2
+    assert "make_env" in capsys.readouterr().err
+
+
+def test_workers_know_an_id_that_was_registered_in_this_process(monkeypatch):
+    monkeypatch.setitem(gym.registry, "Mine-v0", gym.envs.registration.EnvSpec("Mine-v0", Toy))
+    assert train("a3c_continuous", "run", "--env", "Mine-v0")["recent_returns"][-1] == 27
+
+
+def test_a_program_with_its_own_environment_resumes(capsys):
+    module, argv = importlib.import_module("rdpg"), tiny("rdpg", "--resume", "--run-dir", "run")
+    module.train(module.parse_args([*argv, "--total-steps", "1e9", "--max-minutes", "0.02"]), Toy)
+    assert "resume with: your own program" in capsys.readouterr().err
+    total = load("run")["step"] + 10
+    module.train(module.parse_args([*argv, "--total-steps", str(total)]), Toy)
+    assert load("run")["step"] == total
+
+
+class Exclusive(Toy):
+    """Like a simulator that owns a port: only one can be open."""
+
+    def __init__(self, actions):
+        super().__init__(actions=actions)
+        Path("port").touch(exist_ok=False)
+
+    def close(self):
+        Path("port").unlink()
+
+
+@gym_scripts
+def test_without_evaluation_one_environment_is_open_at_a_time(script):
+    module, actions = importlib.import_module(script), json.loads(toy(script)[-1])["actions"]
+    args = module.parse_args(tiny(script, *["--num-envs", 1] * (script in A3C)))
+    assert load(module.train(args, lambda: Exclusive(actions)))["step"] == 96
+    assert not Path("port").exists()
+
+
+@gym_scripts
+def test_an_endless_environment_is_cut_and_says_so(script, capsys, monkeypatch):
+    monkeypatch.setattr("common.envs.LONGEST_EPISODE", 300)
+    flags = toy(script, length=0, fault="print")
+    untimed = [word for word in tiny(script, *flags) if word not in ("--max-episode-steps", "10")]
+    assert main(script, *untimed, "--run-dir", "run") == 0
+    capsys.readouterr()
+    assert main(script, "--eval", "run/latest.pt", "--eval-episodes", 2, *flags) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["returns"] == [900, 900] and "2 of 2 episodes were cut" in err
+
+
+@pytest.mark.parametrize("script", ["ddqn_atari", "a3c_discrete", "rdpg"])
+def test_videos_show_the_episodes_that_were_scored(script, capsys):
+    play = script, FIXTURES / f"{script}.pt", capsys, "--eval-episodes", 1, "--max-episode-steps", 6
+    plain = scores(*play)
+    assert scores(*play, "--video", "é.mp4") == scores(*play, "--video", "a.gif") == plain
+    video = cv2.VideoCapture("é.mp4")
+    assert int(video.get(cv2.CAP_PROP_FOURCC)).to_bytes(4, "little").lower() in (b"vp09", b"vp90")
+    assert video.get(cv2.CAP_PROP_FRAME_COUNT) == 6 and video.read()[1].std() > 10
+    assert Image.open("a.gif").n_frames > 1
+    assert scores(*play, "--render") == plain
+
+
+@pytest.mark.parametrize("script", [*ATARI, "rdpg"])
+def test_no_float64_tensor_is_ever_made(script, catch):
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            dtypes.add(getattr(result, "dtype", None))
+            return result
+
+    dtypes = set()
+    flags = toy(script, observations="float64", actions="float64") if script == "rdpg" else []
+    with Watch():
+        train(script, "run", *flags, "--max-episode-steps", 4, "--eval-every", 50)
+    assert torch.float32 in dtypes and torch.float64 not in dtypes
+
+
+@pytest.mark.parametrize("script", [*ATARI, "rdpg"])
+def test_a_checkpoint_from_a_gpu_plays_and_resumes_on_a_cpu(script, trained, catch, capsys):
+    saved = load(shutil.copytree(trained(script), "run"))
+    saved["config"]["device"] = "cuda"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda _: "cuda:0")
+        torch.save(saved, "run/latest.pt")
+    assert b"cuda:0" in Path("run/latest.pt").read_bytes()
+    assert scores(script, "run/latest.pt", capsys)["episodes"] == 10
+    more = "--resume", "--run-dir", "run", "--total-steps", 160, "--device", "cpu"
+    assert main(script, *more) == 0 and not same(load("run")["model"], saved["model"])
+
+
+def test_the_callers_thread_count_is_put_back(capsys):
+    torch.set_num_threads(2)
+    try:
+        train("rdpg", "run")
+        scores("rdpg", "run/latest.pt", capsys)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
+
+
+def test_tensorboard_gets_the_logged_values():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    train("rdpg", "run", "--tensorboard")
+    logged = EventAccumulator("run").Reload().Scalars("critic_loss")[-1]
+    assert logged.value == pytest.approx(column("run/progress.csv", "critic_loss")[-1])
+
+
+def test_a_terminal_gets_a_bar_and_a_log_gets_lines_and_long_runs_are_named(catch, monkeypatch):
+    for terminal in True, False:
+        monkeypatch.setattr(sys, "stderr", stream := io.StringIO())
+        stream.isatty = lambda terminal=terminal: terminal
+        flags = "--preset classic --total-steps 1e12 --target-return -1 --print-freq 2".split()
+        train("a2c_atari", f"run {terminal}", *flags)
+        text = stream.getvalue()
+        assert ("\r" in text) == terminal and "steps/s" in text and "return" in text
+        assert text.count("--preset fast") == 1
+
+
+def test_the_continuous_scripts_need_neither_ale_nor_opencv():
+    program = "import sys; sys.modules.update(ale_py=None, cv2=None); import rdpg, a3c_continuous; "
+    program += f"sys.exit(rdpg.main({tiny('rdpg', '--run-dir', Path('run').resolve())}))"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+    assert load("run")["step"] == 96
