@@ -119,7 +119,7 @@ class ActorCritic(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # quicker on a CPU
 
     def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:  # (N, 4, H, W) uint8
-        pixels = frames.to(self.mean_frame.device).float().sub_(self.mean_frame).div_(self.scale)
+        pixels = (frames.to(self.mean_frame.device) - self.mean_frame).div_(self.scale)
         pixels = pixels.contiguous(memory_format=torch.channels_last)
         features = self.trunk(pixels)
         return self.actor(features), self.critic(features).squeeze(1)  # (N, A), (N,)

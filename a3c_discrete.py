@@ -141,7 +141,7 @@ class ActorCritic(nn.Module):
 
     def forward(self, observation: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if self.pixels:  # (N, stack, H, W) uint8
-            observation = observation.float().sub_(self.mean_frame).div_(self.scale)
+            observation = (observation - self.mean_frame).div_(self.scale)
             observation = observation.contiguous(memory_format=torch.channels_last)
         features = self.encoder(observation)
         memory = self.gru(features, memory)  # (N, memory_size)

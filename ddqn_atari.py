@@ -142,7 +142,7 @@ class QNetwork(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # quicker on a CPU
 
     def forward(self, frames: Tensor) -> Tensor:  # (B, 4, H, W) uint8
-        pixels = frames.to(self.mean_frame.device).float().sub_(self.mean_frame).div_(self.scale)
+        pixels = (frames.to(self.mean_frame.device) - self.mean_frame).div_(self.scale)
         pixels = pixels.contiguous(memory_format=torch.channels_last)
         output = self.head(self.trunk(pixels))
         if not self.dueling:
