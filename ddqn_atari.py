@@ -9,9 +9,9 @@ high, so Double DQN lets the online network choose the action and a slow copy of
     python ddqn_atari.py --eval runs/pong/latest.pt --eval-episodes 1 --video pong.mp4
     python ddqn_atari.py --env BreakoutNoFrameskip-v4
 
-Unlike the paper, the defaults run 10M steps rather than 50M, use torch's RMSprop with momentum
-rather than DeepMind's centred one, and let epsilon fall on to 0.01. `--preset fast` adds a small
-network, a dueling head, n-step returns, Adam, and many games at once.
+Unlike the paper, the defaults run 10M steps rather than 50M, use Adam rather than RMSprop, and let
+epsilon fall on to 0.01. `--preset fast` adds a small network, a dueling head, n-step returns, and
+many games at once.
 
 Shapes: N games, B transitions in a batch, n steps in a transition, A actions.
 
@@ -43,6 +43,7 @@ from common.viewer import print_scores, watch
 SCRIPT = "ddqn_atari"
 FRAME_SIZE = {"nature": 84, "small": 42}
 EVALUATION_EPSILON = 0.001
+LR_AND_EPS = {"adam": (1e-4, 1e-5), "rmsprop": (2.5e-4, 0.01)}  # unless flags say otherwise
 
 PRESETS: dict[str, dict[str, Any]] = {
     "classic": {},  # the defaults below
@@ -57,9 +58,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "burnin": 4_000,
         "train_every": 32,
         "sync_every": 1_600,
-        "optimizer": "adam",
         "lr": 5e-4,
-        "optimizer_eps": 1e-5,
         "eps_min": 0.01,
         "eps_decay_over": 40_000,
         "total_steps": 2_000_000,
@@ -93,14 +92,18 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--eps-final", type=fraction, default=0.01, help="epsilon after a second, slow fall")
     add("--eps-final-over", type=count, default=24_000_000, help="steps of that fall")
     add = parser.add_argument_group("optimiser").add_argument
-    add("--optimizer", choices=["rmsprop", "adam"], default="rmsprop", help="update rule")
-    add("--lr", type=positive, default=2.5e-4, help="learning rate")
-    add("--optimizer-eps", type=positive, default=0.01, help="added to the rule's denominator")
+    add("--optimizer", choices=list(LR_AND_EPS), default="adam", help="update rule")
+    add("--lr", type=positive, help="learning rate; default: 1e-4, or 2.5e-4 for RMSprop")
+    add("--optimizer-eps", type=positive, help="in the denominator; default: 1e-5, RMSprop 0.01")
     add("--alpha", type=decay_rate, default=0.95, help="RMSprop's decay of squared gradients")
     add("--momentum", type=decay_rate, default=0.95, help="RMSprop's momentum")
     add("--centered", action=switch, default=False, help="RMSprop divides by the variance")
     # fmt: on
     args = parser.parse(argv)
+    lr, eps = LR_AND_EPS[args.optimizer]
+    args.lr, args.optimizer_eps = args.lr or lr, args.optimizer_eps or eps
+    if args.optimizer == "adam" and parser.given(argv).keys() & {"alpha", "momentum", "centered"}:
+        raise UsageError("--alpha, --momentum and --centered need --optimizer rmsprop")
     if args.burnin > args.buffer_size:
         raise UsageError(f"--burnin {args.burnin} must fit in --buffer-size {args.buffer_size}")
     return args
@@ -133,7 +136,7 @@ class QNetwork(nn.Module):
         self.register_buffer("mean_frame", torch.zeros(FRAME_SIZE[network], FRAME_SIZE[network]))
         self.dueling = dueling
         self.head = nn.Linear(features, num_actions + dueling)
-        # From torch's own initialisation the large trunk's output is too faint for RMSprop to use.
+        # Under torch's own initialisation a ball's signal fades with each layer of the large trunk.
         trunk = [(layer, math.sqrt(2)) for layer in self.trunk] if network == "nature" else []
         for layer, gain in [*trunk, (self.head, head_gain)]:
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
@@ -219,15 +222,8 @@ def make_optimizer(network: QNetwork, args: argparse.Namespace) -> torch.optim.O
     weights, eps = network.parameters(), args.optimizer_eps
     if args.optimizer == "adam":  # fused is one pass over the weights in place of ten
         return torch.optim.Adam(weights, args.lr, eps=eps, fused=True)
-    # This decay moves no weight. It keeps dead units' statistics off 0, where sqrt is slow.
     return torch.optim.RMSprop(
-        weights,
-        args.lr,
-        args.alpha,
-        eps,
-        weight_decay=1e-12,
-        momentum=args.momentum,
-        centered=args.centered,
+        weights, args.lr, args.alpha, eps, momentum=args.momentum, centered=args.centered
     )
 
 

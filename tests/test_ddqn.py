@@ -84,10 +84,39 @@ def test_the_classic_network_is_the_papers():
 def test_both_rmsprop_rules_are_reachable(flags, first_step):
     table = Table([0.0])
     table.q.grad = torch.ones(1)
-    optimizer = ddqn.make_optimizer(table, ddqn.parse_args(flags.split()))
+    optimizer = ddqn.make_optimizer(
+        table, ddqn.parse_args(["--optimizer", "rmsprop", *flags.split()])
+    )
     optimizer.step()
     assert -table.q.item() == pytest.approx(first_step, rel=1e-5)
     assert optimizer.defaults["momentum"] == (0 if flags else 0.95)
+
+
+def test_dead_units_stay_finite_under_centred_rmsprop():
+    """Any steady gradient, even a tiny weight decay, lets the variance round to below 0."""
+    table = Table(np.linspace(-0.1, 0.1, 500).tolist())
+    table.q.grad = torch.zeros(500)
+    optimizer = ddqn.make_optimizer(
+        table, ddqn.parse_args("--optimizer rmsprop --centered".split())
+    )
+    for _ in range(500):
+        optimizer.step()
+    assert table.q.isfinite().all()
+
+
+def test_the_default_rule_is_adam_and_flags_beat_its_settings():
+    table = Table([0.0])
+    table.q.grad = torch.full((1,), 1e-5)  # as large as eps, which so halves the step
+    ddqn.make_optimizer(table, ddqn.parse_args([])).step()
+    assert -table.q.item() == pytest.approx(1e-4 / 2, rel=1e-4)
+    args = ddqn.parse_args("--lr 0.5 --optimizer-eps 0.25".split())
+    assert (args.lr, args.optimizer_eps) == (0.5, 0.25)
+
+
+@pytest.mark.parametrize("flag", ["--centered", "--momentum=0", "--alpha=0.9"])
+def test_rmsprops_flags_are_refused_rather_than_ignored_under_adam(flag, capsys):
+    assert main("ddqn_atari", flag, "--total-steps", 1) == 2
+    assert "--optimizer rmsprop" in capsys.readouterr().err
 
 
 @pytest.fixture

@@ -69,6 +69,8 @@ TRAPS = {
              "run.passed(args.sync_every)", "run.step % args.sync_every == 0"),
         Trap("RMSprop is never centred", "ddqn::both_rmsprop_rules_are_reachable",
              "centered=args.centered", "centered=False"),
+        Trap("a steady gradient under centred RMSprop", "ddqn::dead_units_stay_finite_under_centred_rmsprop",
+             "momentum=args.momentum", "weight_decay=1e-12, momentum=args.momentum"),
         Trap("unclipped rewards", "ddqn::learning_sees_clipped_rewards_and_the_log_sees_raw_ones",
              "np.sign(step.reward)", "step.reward"),
         Trap("evaluation draws from training's stream", "interface::a_seed_repeats_with_evaluation_on_or_off_from_a_notebook",
