@@ -20,10 +20,14 @@ As one file: python tools/bundle.py a2c_atari.py -o my_a2c.py
 
 import argparse
 import math
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+# Torch's idle threads spin on the cores that the emulator needs. It reads this once, as it loads.
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 import numpy as np
 import torch
@@ -233,7 +237,7 @@ def train(args: argparse.Namespace) -> Path:
     if run.complete:
         return run.folder
     device, size = pick_device(args.device), FRAME_SIZE[args.network]
-    tune_process(cpu_count() // 2 if args.network == "small" else cpu_count())  # the rest emulate
+    tune_process(cpu_count())  # the network and the emulator take turns, so each has every core
     torch.manual_seed(run.seed)
     rng = np.random.default_rng(run.seed)
 

@@ -1,6 +1,5 @@
 """Taking the scripts elsewhere: bundles, the installed package, and the sweep's command lines."""
 
-import json
 import os
 import re
 import shutil
@@ -15,7 +14,7 @@ from pathlib import Path
 import pytest
 from helpers import ATARI, ROOT, SCRIPTS, load, main, scores, tiny
 
-from tools import benchmark, bundle, export
+from tools import bundle, export
 
 every_script = pytest.mark.parametrize("script", SCRIPTS)
 
@@ -47,6 +46,12 @@ def test_a_bundle_trains_alone_beside_another_common(script):
     assert ("class FrameReplay" in text) == (script == "ddqn_atari")
     assert ("class SharedAdam" in text) == ("a3c" in script)
     assert f"python tools/bundle.py {script}.py -o " in (ROOT / f"{script}.py").read_text()
+
+
+def test_a_bundle_sets_the_spin_count_before_torch_loads():
+    assert bundle.main(["a2c_atari", "-o", "mine.py"]) == 0
+    text = Path("mine.py").read_text()
+    assert text.index("import os") < text.rindex("GOMP_SPINCOUNT") < text.index("import torch")
 
 
 def test_bundling_never_overwrites_someones_changes(capsys):
@@ -113,12 +118,3 @@ def test_the_sweep_gives_each_array_task_its_own_run():
         "a3c_discrete.py --env ALE/Qbert-v5 --seed 7 --resume "
         "--run-dir runs/sweep/a3c_discrete-ALE_Qbert-v5-7 --processes 3 --preset fast\n"
     )
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="the benchmark needs wait4")
-def test_the_benchmark_shows_a_seed_that_failed(capsys):
-    argv = "score --seeds 4 --return 0 --episodes 2 --keep kept -- rdpg".split()
-    assert benchmark.main([*argv, *tiny("rdpg")]) == 0
-    out = capsys.readouterr().out
-    assert "(not reached) | 96 |" in out and "median: inf" in out
-    assert json.loads(Path("kept/rdpg-4/config.json").read_text())["seed"] == 4

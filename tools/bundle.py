@@ -60,8 +60,12 @@ def defined_by(node: ast.stmt) -> set[str]:
     return names(node.target) if isinstance(node, ast.AnnAssign | ast.AugAssign) else set()
 
 
-def import_block(sources: list[Source], used: set[str]) -> str:
-    """The imports that are still needed: the standard library's, then the rest."""
+def sets_environment(node: ast.stmt) -> bool:
+    return ast.unparse(node).startswith("os.environ")
+
+
+def import_block(sources: list[Source], used: set[str], settings: str) -> str:
+    """The standard library's imports, `settings` for the others to find, then those others."""
     wanted: dict[tuple[bool, bool, str], set[str]] = defaultdict(set)
     for node in (node for source in sources for node in source.imports if not in_common(node)):
         for alias in node.names:
@@ -72,7 +76,7 @@ def import_block(sources: list[Source], used: set[str]) -> str:
     groups = ["", ""]
     for (foreign, is_from, module), aliases in sorted(wanted.items()):
         groups[foreign] += f"from {module} " * is_from + f"import {', '.join(sorted(aliases))}\n"
-    return "\n".join(groups)
+    return f"{groups[0]}{settings}\n{groups[1]}"
 
 
 def required_modules(node: ast.AST) -> Iterator[str]:
@@ -116,12 +120,13 @@ def bundle(script: Source, file_name: str) -> str:
             sections.append(f"\n\n# --- {module.doc.splitlines()[0]}\n{code}")
 
     doc = re.sub(r"\n\nAs one file: .*", "", script.doc).replace(script.path.name, file_name)
+    settings = "".join(text for node, text in script.statements.items() if sets_environment(node))
     body = [
         f'"""{doc}\n\nPlumbing comes first. To skip it, search for THE ALGORITHM.\n"""\n\n',
-        import_block([*modules.values(), script], used),
+        import_block([*modules.values(), script], used, settings),
         *sections,
         f"\n\n# {'=' * 41} THE ALGORITHM {'=' * 42}\n",
-        *script.statements.values(),
+        *(text for node, text in script.statements.items() if not sets_environment(node)),
     ]
     return header("".join(body)) + "".join(body)
 
