@@ -1,19 +1,24 @@
 """Measure speed, memory and time to a score, and print the tables of docs/benchmarks.md.
 
+    python tools/benchmark.py pong
+    python tools/benchmark.py games
     python tools/benchmark.py speed
     python tools/benchmark.py limits
     python tools/benchmark.py workers
     python tools/benchmark.py memory
+    python tools/benchmark.py replay
     python tools/benchmark.py score --return 18 -- ddqn_atari --env Pong --preset fast
 
 Run it on an otherwise idle machine, and trust ratios within one run over absolute figures.
-It needs Linux or macOS. `speed` needs the peer: pip install stable-baselines3
+It needs Linux or macOS. `pong` and `speed` need the peer: pip install stable-baselines3
 """
 
 import argparse
 import csv
 import importlib.util
+import itertools
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -26,6 +31,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
+ATARI = ["ddqn_atari", "a2c_atari", "a3c_discrete"]
 PEER_STEPS_TO_WIN = {"A2C": 6.7e6, "DQN": 1.22e6}  # until Pong's mean is +18, by rl-trained-agents
 MEMORY_RUNS = {  # the steps of the short run, which fill its replay memory, and its flags
     "ddqn_atari": (6_000, "--env Pong --preset fast --num-envs 8 --buffer-size 4000 --burnin 1000"),
@@ -67,13 +73,28 @@ def train(
             return measured, list(csv.DictReader(file))
 
 
+def speed_over(rows: list[dict[str, str]]) -> float:
+    """Steps a second from the first of these rows of progress.csv to the last."""
+    if len(rows) < 2:
+        sys.exit("the run was too short to time: give it longer")
+    steps, took = (float(rows[-1][name]) - float(rows[0][name]) for name in ("step", "seconds"))
+    return steps / took
+
+
 def steady_speed(script: str, flags: str, seconds: float) -> tuple[float, float]:
     """Steps a second once under way, and the peak memory."""
     limits = "--max-minutes", (seconds + 15) / 60, "--total-steps", 10**9, "--eval-every", 0
     measured, rows = train(script, *flags.split(), *limits)
-    first, last = rows[len(rows) // 3], rows[-1]
-    steps, took = (float(last[name]) - float(first[name]) for name in ("step", "seconds"))
-    return steps / took, measured.peak_mb
+    return speed_over(rows[len(rows) // 3 :]), measured.peak_mb
+
+
+def peer_speed(algorithm: str, seconds: float) -> tuple[float, float]:
+    """Stable-Baselines3's steps a second on its quicker vector environment, and its peak memory."""
+    if not importlib.util.find_spec("stable_baselines3"):
+        sys.exit("this needs the peer: pip install stable-baselines3")
+    kinds = ["DummyVecEnv", "SubprocVecEnv"] if algorithm == "A2C" else ["DummyVecEnv"]
+    peers = [measure(ROOT / "tools" / "peer.py", algorithm, kind, seconds) for kind in kinds]
+    return max((float(peer.output.split()[-1]), peer.peak_mb) for peer in peers)
 
 
 def row(*cells: object) -> None:
@@ -87,19 +108,13 @@ def heading(*cells: str) -> None:
 
 def speed(args: argparse.Namespace) -> None:
     """The classic settings on Pong, beside Stable-Baselines3 on the same network and cadence."""
-    if not importlib.util.find_spec("stable_baselines3"):
-        sys.exit("speed needs the peer: pip install stable-baselines3")
     heading(
         "classic, Pong", "steps/s", "peer's", "ratio", "peak MB", "peer's", "peer's hours to +18"
     )
     dqn = "--burnin 500 --buffer-size 100000 --eps-initial 0.1"
     for script, flags, algorithm in ("a2c_atari", "", "A2C"), ("ddqn_atari", dqn, "DQN"):
+        theirs, their_mb = peer_speed(algorithm, args.seconds)
         ours, our_mb = steady_speed(script, f"--env Pong --device cpu {flags}", args.seconds)
-        kinds = ["DummyVecEnv", "SubprocVecEnv"] if algorithm == "A2C" else ["DummyVecEnv"]
-        peers = [
-            measure(ROOT / "tools" / "peer.py", algorithm, kind, args.seconds) for kind in kinds
-        ]
-        theirs, their_mb = max((float(peer.output.split()[-1]), peer.peak_mb) for peer in peers)
         hours = PEER_STEPS_TO_WIN[algorithm] / theirs / 3600
         speeds = f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}"
         row(f"`{script}`", *speeds, f"{our_mb:.0f}", f"{their_mb:.0f}", f"{hours:.1f}")
@@ -123,6 +138,17 @@ def memory(_: argparse.Namespace) -> None:
             train(script, *common, "--total-steps", n * steps)[0].peak_mb for n in (1, 10)
         )
         row(f"`{script}`", f"{steps:,}", f"{short:.0f}", f"{long:.0f}", f"{long / short:.2f}")
+
+
+def replay(args: argparse.Namespace) -> None:
+    """Classic Double DQN's speed and memory once its replay is full. 16 games fill it sooner."""
+    heading("steps held", "steps/s", "peak GB")
+    for size in args.sizes:
+        full = "--buffer-size", size, "--burnin", size, "--total-steps", size + args.steps
+        flags = "--env Pong --device cpu --eval-every 0 --save-every 0 --num-envs 16"
+        measured, rows = train("ddqn_atari", *flags.split(), *full)
+        learning = [report for report in rows if report["loss"]]
+        row(f"{size:,}", f"{speed_over(learning):.0f}", f"{measured.peak_mb / 1000:.2f}")
 
 
 def limits(args: argparse.Namespace) -> None:
@@ -186,6 +212,45 @@ def limits(args: argparse.Namespace) -> None:
         )
 
 
+class Trained(NamedTuple):
+    minutes: float  # from launch
+    steps: int
+    reached: bool  # its --target-return, if it had one
+    scores: list[float]  # of every training episode
+    evaluation: float
+
+    @property
+    def time(self) -> str:
+        return f"{self.minutes:.1f}" + " (not reached)" * (not self.reached)
+
+    def recent(self, episodes: int) -> str:
+        return f"{statistics.mean(self.scores[-episodes:] or [math.nan]):.1f}"
+
+
+def train_and_evaluate(
+    args: argparse.Namespace, script: str, flags: list[str], seed: int, name: str
+) -> Trained:
+    """One seed to its end, its --target-return or --minutes, then its last checkpoint at play."""
+    env = flags[flags.index("--env") :][:2] if "--env" in flags else []
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(args.keep or scratch, f"{name}-{seed}")
+        limits = "--seed", seed, "--max-minutes", args.minutes
+        measured, (*_, last) = train(script, *flags, *limits, keep=folder)
+        played = "--eval", folder / "latest.pt", "--eval-episodes", args.episodes, *env
+        evaluation = json.loads(measure(ROOT / f"{script}.py", *played).output)["mean"]
+        target = json.loads((folder / "config.json").read_text())["target_return"]
+        games = csv.DictReader((folder / "monitor.csv").read_text().splitlines()[1:])
+        scores = [float(game["r"]) for game in games]
+    reached = target is None or any(
+        sum(scores[end - 20 : end]) / 20 >= target for end in range(20, len(scores) + 1)
+    )
+    return Trained(measured.seconds / 60, int(last["step"]), reached, scores, evaluation)
+
+
+def median_minutes(runs: list[Trained]) -> float:
+    return statistics.median(run.minutes if run.reached else math.inf for run in runs)
+
+
 def score(args: argparse.Namespace) -> None:
     """Train each seed to its end or to --return, and evaluate its last checkpoint."""
     if not args.command:
@@ -194,29 +259,46 @@ def score(args: argparse.Namespace) -> None:
         )
     script, *flags = args.command
     script = script.removesuffix(".py")
-    flags += ["--max-minutes", args.minutes]
-    flags += [] if args.target is None else ["--target-return", args.target]
-    env = flags[flags.index("--env") :][:2] if "--env" in flags else []
-    heading(
-        "seed",
-        "minutes",
-        "steps",
-        "last 20 training episodes",
-        f"`--eval`, {args.episodes} episodes",
-    )
-    minutes = []
+    flags += [] if args.target is None else ["--target-return", str(args.target)]
+    played = f"`--eval`, {args.episodes} episodes"
+    heading("seed", "minutes", "steps", "last 20 training episodes", played)
+    runs = []
     for seed in args.seeds:
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(args.keep or scratch, f"{script}-{seed}")
-            measured, (*_, last) = train(script, *flags, "--seed", seed, keep=folder)
-            played = "--eval", folder / "latest.pt", "--eval-episodes", args.episodes, *env
-            result = json.loads(measure(ROOT / f"{script}.py", *played).output)
-        recent = float(last["return_mean"] or "nan")
-        missed = args.target is not None and not recent >= args.target
-        minutes.append(float("inf") if missed else measured.seconds / 60)
-        took = f"{measured.seconds / 60:.1f}" + " (not reached)" * missed
-        row(seed, took, f"{int(last['step']):,}", f"{recent:.1f}", f"{result['mean']:.2f}")
-    print(f"\nmedian: {statistics.median(minutes):.1f} minutes")
+        runs.append(run := train_and_evaluate(args, script, flags, seed, script))
+        row(seed, run.time, f"{run.steps:,}", run.recent(20), f"{run.evaluation:.2f}")
+    print(f"\nmedian: {median_minutes(runs):.1f} minutes")
+
+
+def pong(args: argparse.Namespace) -> None:
+    """The fast presets' time to +18 on Pong, beside the time of the peer's A2C."""
+    peer_speeds = [peer_speed("A2C", args.seconds)[0]]
+    heading("script", "seed", "minutes", "steps", f"`--eval`, {args.episodes} games")
+    flags = "--env Pong --preset fast --target-return 18".split()
+    medians = {}
+    for script in args.scripts:
+        runs = []
+        for seed in args.seeds:
+            runs.append(run := train_and_evaluate(args, script, flags, seed, script))
+            row(f"`{script}`", seed, run.time, f"{run.steps:,}", f"{run.evaluation:.1f}")
+        medians[script] = median_minutes(runs)
+        peer_speeds.append(peer_speed("A2C", args.seconds)[0])  # again, since machines drift
+    peer_minutes = PEER_STEPS_TO_WIN["A2C"] / statistics.mean(peer_speeds) / 60
+    speeds = ", ".join(f"{speed:.0f}" for speed in peer_speeds)
+    print(f"\nThe peer's A2C: {speeds} steps/s, so {peer_minutes:.0f} minutes to +18.\n")
+    heading("script", "median minutes", "times sooner than the peer")
+    for script, minutes in medians.items():
+        row(f"`{script}`", f"{minutes:.1f}", f"{peer_minutes / minutes:.0f}")
+
+
+def games(args: argparse.Namespace) -> None:
+    """The same presets on other games, for a fixed time."""
+    played = f"`--eval`, {args.episodes} games"
+    heading("script", "game", "seed", "minutes", "steps", "last 50 training games", played)
+    for script, game, seed in itertools.product(args.scripts, args.games, args.seeds):
+        flags, name = ["--env", game, "--preset", "fast"], f"{script}-{game.replace('/', '_')}"
+        run = train_and_evaluate(args, script, flags, seed, name)
+        scores = run.recent(50), f"{run.evaluation:.1f}"
+        row(f"`{script}`", game, seed, run.time, f"{run.steps:,}", *scores)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -226,17 +308,31 @@ def make_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     commands = parser.add_subparsers(required=True)
-    for work in speed, limits, workers, memory, score:
-        command = commands.add_parser(work.__name__, help=work.__doc__, allow_abbrev=False)
+    for work in speed, limits, workers, memory, replay, pong, games, score:
+        command = commands.add_parser(
+            work.__name__,
+            help=work.__doc__,
+            formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+            allow_abbrev=False,
+        )
         command.set_defaults(work=work)
-        if work in (speed, limits, workers):
-            command.add_argument("--seconds", type=float, default=30, help="of each measurement")
-    add = command.add_argument
-    add("--seeds", type=int, nargs="+", default=[1, 2, 3], help="(default: 1 2 3)")
+        add = command.add_argument
+        if work in (speed, limits, workers, pong):
+            add("--seconds", type=float, default=30, help="of each measurement of speed")
+        if work in (pong, games, score):
+            seeds, minutes = ([1], 20) if work is games else ([1, 2, 3], 25)
+            add("--seeds", type=int, nargs="+", default=seeds, help="one run each")
+            add("--minutes", type=float, default=minutes, help="stop a run after this long")
+            add("--episodes", type=int, default=20, help="to evaluate on")
+            add("--keep", metavar="DIR", help="keep the run folders here")
+        if work in (pong, games):
+            add("--scripts", nargs="+", choices=ATARI, default=ATARI, help="to train")
+        if work is games:
+            add("--games", nargs="+", default=["Breakout", "SpaceInvaders"], help="Atari ids")
+        if work is replay:
+            add("--sizes", type=int, nargs="+", default=[10**5, 10**6], help="steps held")
+            add("--steps", type=int, default=6_000, help="to learn for once it is full")
     add("--return", dest="target", type=float, help="stop at this mean of 20 training episodes")
-    add("--minutes", type=float, default=25, help="give up on a seed after this long (25)")
-    add("--episodes", type=int, default=20, help="to evaluate on (20)")
-    add("--keep", metavar="DIR", help="keep the run folders here")
     add("command", nargs="*", help="after --, the script and its flags")
     return parser
 
