@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
 from common.step import Step
@@ -84,7 +85,9 @@ class FrameReplay:
 
     def stacks(self, row: np.ndarray, env: np.ndarray, depth: np.ndarray) -> np.ndarray:
         """The stacks that end at these rows, black before their game's first frame."""
-        back = np.arange(self.stack - 1, -1, -1)
-        stacks = self.frames[(row[:, None] - back) % self.rows, env[:, None]]
-        stacks[back >= depth[:, None]] = 0
-        return stacks
+        back = np.arange(self.stack - 1, -1, -1)[:, None]
+        planes = self.frames[(row - back) % self.rows, env]  # (stack, B, H, W)
+        planes[back >= depth] = 0
+        # Convolutions want a pixel's frames side by side. OpenCV interleaves them quickest.
+        pixels = cv2.merge(list(planes.reshape(self.stack, len(row), -1)))
+        return np.moveaxis(pixels.reshape(*planes.shape[1:], self.stack), -1, 1)

@@ -161,7 +161,7 @@ TRAPS = {
     ],
     "common/frame_replay.py": [
         Trap("stacks cross games", "frame_replay::replay_agrees_with_a_naive_list",
-             "stacks[back >= depth[:, None]] = 0", "pass"),
+             "planes[back >= depth] = 0", "pass"),
         Trap("n steps cross a lost life", "frame_replay::replay_agrees_with_a_naive_list",
              "self.terminal[window] | self.truncated[window]", "self.truncated[window]"),
         Trap("the next game's frame after a time limit", "frame_replay::replay_agrees_with_a_naive_list",
