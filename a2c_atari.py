@@ -11,7 +11,7 @@ things went than the critic expected, and move the critic towards what happened:
     python a2c_atari.py --env BreakoutNoFrameskip-v4
 
 Unlike the paper, one learner steps all the games together, with DQN's larger network and a constant
-learning rate. `--preset fast` uses a small network and Adam, and anneals the learning rate.
+learning rate. `--preset fast` uses a tiny network, longer rollouts, and Adam at a falling rate.
 
 Shapes: T steps in a rollout, N games, A actions.
 
@@ -43,15 +43,20 @@ from common.step import Episode, seed_for
 from common.viewer import print_scores, watch
 
 SCRIPT = "a2c_atari"
-FRAME_SIZE = {"nature": 84, "small": 42}
+FRAME_SIZE = {"nature": 84, "small": 42, "tiny": 42}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "classic": {},  # the defaults below
     "fast": {
-        "network": "small",
+        "network": "tiny",
+        "num_steps": 8,
+        "critic_loss_coefficient": 2.0,
+        "entropy_loss_coefficient": 0.005,
         "optimizer": "adam",
-        "anneal_lr": True,
-        "total_steps": 1_500_000,
+        "lr": 1.2e-3,
+        "lr_halved_at": 600_000,
+        "max_grad_norm": 2.0,
+        "total_steps": 4_000_000,
         "eval_every": 0,
     },
 }
@@ -76,6 +81,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--optimizer", choices=["rmsprop", "adam"], default="rmsprop", help="update rule")
     add("--lr", type=positive, default=7e-4, help="learning rate")
     add("--anneal-lr", action=switch, default=False, help="lower it to 0 at --total-steps")
+    add("--lr-halved-at", type=count, default=0, help="N in lr / (1 + step / N); 0 for never")
     add("--alpha", type=decay_rate, default=0.99, help="decay of squared gradients (Adam's beta 2)")
     add("--eps", "--optimizer-eps", type=positive, default=1e-5, help="added to its denominator")
     add("--max-grad-norm", type=positive, default=0.5, help="longer gradients are scaled down")
@@ -84,6 +90,23 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--print-freq", type=count, default=0, help="report this often; 0 for every 5 seconds")
     # fmt: on
     return parser.parse(argv)
+
+
+class MotionConv(nn.Conv2d):
+    """Sees what stands still in all four frames, such as the score, at a fifth of its contrast."""
+
+    def forward(self, frames: Tensor) -> Tensor:
+        # The same as taking 0.8 of the frames' mean from each frame, for far less work.
+        weight = self.weight - 0.8 * self.weight.mean(dim=1, keepdim=True)
+        return nn.functional.conv2d(frames, weight, self.bias, self.stride)
+
+
+class RowAndColumnSums(nn.Module):
+    """In place of Flatten: what is learned of one spot then holds along its row and its column."""
+
+    def forward(self, maps: Tensor) -> Tensor:  # (N, C, H, W) to (N, (H + W) * C)
+        maps = maps.permute(0, 2, 3, 1)  # as they lie in memory
+        return torch.cat([maps.sum(dim=2), maps.sum(dim=1)], dim=1).flatten(1)
 
 
 class ActorCritic(nn.Module):
@@ -102,19 +125,27 @@ class ActorCritic(nn.Module):
                 nn.Conv2d(64, 64, 3, stride=1), nn.ReLU(),  # (N, 64, 7, 7)
                 nn.Flatten(), nn.Linear(3136, features), nn.ReLU(),
             )
-        else:  # given the game's mean frame, it sees only what moves, and at a high contrast
+        elif network == "small":  # given the mean frame, these two see what moves, at high contrast
             self.scale, features, value_gain = 16.0, 128, 0.1
             self.trunk = nn.Sequential(
                 nn.Conv2d(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
                 nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (N, 32, 9, 9)
                 nn.Flatten(), nn.Linear(2592, features), nn.LayerNorm(features), nn.ReLU(),
             )
+        else:
+            self.scale, features, value_gain = 16.0, 256, 0.1
+            self.trunk = nn.Sequential(
+                MotionConv(4, 16, 6, stride=3), nn.ReLU(),  # (N, 16, 13, 13)
+                nn.Conv2d(16, 32, 3, stride=2), nn.ReLU(),  # (N, 32, 6, 6)
+                RowAndColumnSums(), nn.Linear(384, features), nn.LayerNorm(features), nn.ReLU(),
+            )
         # fmt: on
         self.register_buffer("mean_frame", torch.zeros(FRAME_SIZE[network], FRAME_SIZE[network]))
+        self.logit_scale = 2.5 if network == "tiny" else 1.0  # lets pi change faster than V
         self.actor = nn.Linear(features, num_actions)
         self.critic = nn.Linear(features, 1)
 
-        # The small trunk keeps torch's own initialisation. The actor's gain starts pi uniform.
+        # The smaller trunks keep torch's own initialisation. The actor's gain starts pi uniform.
         trunk = [(layer, math.sqrt(2)) for layer in self.trunk] if network == "nature" else []
         for layer, gain in [*trunk, (self.actor, 0.01), (self.critic, value_gain)]:
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
@@ -126,7 +157,8 @@ class ActorCritic(nn.Module):
         pixels = (frames.to(self.mean_frame.device) - self.mean_frame).div_(self.scale)
         pixels = pixels.contiguous(memory_format=torch.channels_last)
         features = self.trunk(pixels)
-        return self.actor(features), self.critic(features).squeeze(1)  # (N, A), (N,)
+        logits = self.logit_scale * self.actor(features)
+        return logits, self.critic(features).squeeze(1)  # (N, A), (N,)
 
 
 class Rollout(NamedTuple):
@@ -219,7 +251,10 @@ def update(
     return {name: term.item() for name, term in terms.items()}
 
 
-def learning_rate_at(step: int, lr: float, total_steps: int, anneal: bool) -> float:
+def learning_rate_at(
+    step: int, lr: float, total_steps: int, anneal: bool, halved_at: int = 0
+) -> float:
+    lr = lr / (1 + step / halved_at) if halved_at else lr
     return lr * max(1 - step / total_steps, 0) if anneal else lr
 
 
@@ -237,14 +272,15 @@ def train(args: argparse.Namespace) -> Path:
     if run.complete:
         return run.folder
     device, size = pick_device(args.device), FRAME_SIZE[args.network]
-    tune_process(cpu_count())  # the network and the emulator take turns, so each has every core
+    # The network and the emulator take turns, so each may have every core. Tiny is slower for it.
+    tune_process(1 if args.network == "tiny" else cpu_count())
     torch.manual_seed(run.seed)
     rng = np.random.default_rng(run.seed)
 
     games = AtariGames(args, args.num_envs, size)
     eval_game = AtariGames(args, 1, size) if args.eval_every else None
     network = ActorCritic(games.num_actions, args.network).to(device)
-    if args.network == "small" and run.step == 0:
+    if args.network != "nature" and run.step == 0:
         network.mean_frame.copy_(torch.from_numpy(games.mean_frame(run.seed)))
     optimizer = make_optimizer(network, args)
     steps_per_update = args.num_envs * args.num_steps
@@ -254,7 +290,9 @@ def train(args: argparse.Namespace) -> Path:
         frames = games.reset(run.seed)
         while run.running:
             rollout, frames, episodes = collect_rollout(network, games, frames, args.num_steps, rng)
-            lr = learning_rate_at(run.step, args.lr, args.total_steps, args.anneal_lr)
+            lr = learning_rate_at(
+                run.step, args.lr, args.total_steps, args.anneal_lr, args.lr_halved_at
+            )
             optimizer.param_groups[0]["lr"] = lr
             run.log(**update(network, optimizer, rollout, args), lr=lr)
             run.advance(steps_per_update, episodes)

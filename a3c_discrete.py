@@ -11,7 +11,7 @@ shared weights without waiting for one another. The advantage is GAE (Schulman e
     python a3c_discrete.py --eval runs/a3c-pong/latest.pt --eval-episodes 1 --video pong.mp4
 
 Unlike the paper, the memory is a GRU over single frames and the optimiser is a shared Adam.
-`--preset fast` uses a small network over stacked frames, and many environments in each worker.
+`--preset fast` uses a tiny network over stacked frames, and many environments in each worker.
 
 Shapes: T steps in a rollout, N environments in a worker, A actions.
 
@@ -34,7 +34,7 @@ from torch import Tensor, nn
 
 from common.atari import AtariGames
 from common.checkpoint import check_spaces, load_checkpoint, restore
-from common.cli import Parser, decay_rate, fraction, non_negative, positive, positive_count
+from common.cli import Parser, count, decay_rate, fraction, non_negative, positive, positive_count
 from common.envs import GymEnvs, MakeEnv, as_batch_of_one
 from common.errors import exit_code, say
 from common.ids import atari_game
@@ -49,22 +49,24 @@ SCRIPT = "a3c_discrete"
 SCREENS: dict[str, dict[str, Any]] = {
     "deep": {"size": 80, "stack": 1, "crop": True},
     "small": {"size": 42, "stack": 4},
+    "tiny": {"size": 42, "stack": 4},
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
     "classic": {},  # the defaults below
     "fast": {
-        "network": "small",
+        "network": "tiny",
         "processes": cpu_count(),
         "num_envs": 16,
-        "num_steps": 5,
+        "num_steps": 8,
         "life_ends_return": True,
         "critic_loss_coefficient": 1.0,
+        "entropy_loss_coefficient": 0.005,
         "lr": 7e-4,
         "beta2": 0.99,
         "optimizer_eps": 5e-5,
         "anneal_lr": True,
-        "max_grad_norm": 2.5,
+        "max_grad_norm": 4.0,
         "total_steps": 2_000_000,
         "eval_every": 0,
     },
@@ -90,11 +92,29 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("shared Adam").add_argument
     add("--lr", type=positive, default=1e-4, help="learning rate")
     add("--anneal-lr", action=switch, default=False, help="lower it to 0 at --total-steps")
+    add("--lr-halved-at", type=count, default=0, help="N in lr / (1 + step / N); 0 for never")
     add("--beta2", type=decay_rate, default=0.999, help="decay of squared gradients")
     add("--optimizer-eps", type=positive, default=1e-8, help="added to its denominator")
     add("--max-grad-norm", type=positive, default=40.0, help="longer gradients are scaled down")
     # fmt: on
     return parser.parse(argv)
+
+
+class MotionConv(nn.Conv2d):
+    """Sees what stands still in all four frames, such as the score, at a fifth of its contrast."""
+
+    def forward(self, frames: Tensor) -> Tensor:
+        # The same as taking 0.8 of the frames' mean from each frame, for far less work.
+        weight = self.weight - 0.8 * self.weight.mean(dim=1, keepdim=True)
+        return nn.functional.conv2d(frames, weight, self.bias, self.stride)
+
+
+class RowAndColumnSums(nn.Module):
+    """In place of Flatten: what is learned of one spot then holds along its row and its column."""
+
+    def forward(self, maps: Tensor) -> Tensor:  # (N, C, H, W) to (N, (H + W) * C)
+        maps = maps.permute(0, 2, 3, 1)  # as they lie in memory
+        return torch.cat([maps.sum(dim=2), maps.sum(dim=1)], dim=1).flatten(1)
 
 
 class ActorCritic(nn.Module):
@@ -104,8 +124,7 @@ class ActorCritic(nn.Module):
 
     def __init__(self, shape: Sequence[int], num_actions: int, network: str = "deep") -> None:
         super().__init__()
-        self.pixels, self.small = len(shape) == 3, network == "small"
-        self.memory_size = 128 if self.small else 256
+        self.pixels, self.small = len(shape) == 3, network != "deep"
         # fmt: off
         if not self.pixels:
             features = 128
@@ -122,15 +141,24 @@ class ActorCritic(nn.Module):
                 nn.Conv2d(32, 32, 3, stride=2, padding=1), nn.ELU(),  # (N, 32, 5, 5)
                 nn.Flatten(),
             )
-        else:  # given the game's mean frame, it sees only what moves, and at a high contrast
+        elif network == "small":  # given the mean frame, these two see what moves, at high contrast
             self.scale, features = 16.0, 128
             self.encoder = nn.Sequential(
                 nn.Conv2d(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
                 nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (N, 32, 9, 9)
                 nn.Flatten(), nn.Linear(2592, features), nn.LayerNorm(features), nn.ReLU(),
             )
+        else:
+            self.scale, features = 16.0, 256
+            self.encoder = nn.Sequential(
+                MotionConv(4, 16, 6, stride=3), nn.ReLU(),  # (N, 16, 13, 13)
+                nn.Conv2d(16, 32, 3, stride=2), nn.ReLU(),  # (N, 32, 6, 6)
+                RowAndColumnSums(), nn.Linear(384, features), nn.LayerNorm(features), nn.ReLU(),
+            )
         # fmt: on
         self.register_buffer("mean_frame", torch.zeros(tuple(shape[1:])))
+        self.memory_size = features if self.small else 256
+        self.logit_scale = 2.5 if self.pixels and network == "tiny" else 1.0  # pi learns faster
         self.gru = nn.GRUCell(features, self.memory_size)
         self.actor = nn.Linear(self.memory_size, num_actions)
         self.critic = nn.Linear(self.memory_size, 1)
@@ -147,7 +175,8 @@ class ActorCritic(nn.Module):
         memory = self.gru(features, memory)  # (N, memory_size)
         # Reflexes take a path round the GRU, whose output is turned down so as not to drown them.
         hidden = features + 0.2 * memory if self.small else memory
-        return self.actor(hidden), self.critic(hidden).squeeze(1), memory  # (N, A), (N,)
+        logits = self.logit_scale * self.actor(hidden)
+        return logits, self.critic(hidden).squeeze(1), memory  # (N, A), (N,)
 
 
 class Rollout(NamedTuple):
@@ -252,7 +281,10 @@ def update(
     optimizer.step([weight.grad for weight in local.parameters() if weight.grad is not None], lr)
 
 
-def learning_rate_at(step: int, lr: float, total_steps: int, anneal: bool) -> float:
+def learning_rate_at(
+    step: int, lr: float, total_steps: int, anneal: bool, halved_at: int = 0
+) -> float:
+    lr = lr / (1 + step / halved_at) if halved_at else lr
     return lr * max(1 - step / total_steps, 0) if anneal else lr
 
 
@@ -271,7 +303,9 @@ def work(
                 local, envs, observation, memory, args, rng
             )
             loss, logged = a3c_loss(rollout, args)
-            lr = learning_rate_at(parent.step, args.lr, args.total_steps, args.anneal_lr)
+            lr = learning_rate_at(
+                parent.step, args.lr, args.total_steps, args.anneal_lr, args.lr_halved_at
+            )
             update(local, optimizer, loss, lr, args.max_grad_norm)
             parent.report(args.num_envs * args.num_steps, episodes, {**logged, "lr": lr})
 
@@ -301,7 +335,7 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
 
     with closing(make_envs(args, 1, make_env, training=False)) as env:  # to measure and evaluate
         shared = ActorCritic(env.spaces["observation"], env.spaces["actions"], args.network)
-        if isinstance(env, AtariGames) and args.network == "small" and run.step == 0:
+        if isinstance(env, AtariGames) and shared.small and run.step == 0:
             shared.mean_frame.copy_(torch.from_numpy(env.mean_frame(run.seed)))
         shared.share_memory()
         optimizer = SharedAdam(shared.parameters(), (0.9, args.beta2), args.optimizer_eps)

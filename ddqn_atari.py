@@ -10,8 +10,8 @@ high, so Double DQN lets the online network choose the action and a slow copy of
     python ddqn_atari.py --env BreakoutNoFrameskip-v4
 
 Unlike the paper, the defaults run 10M steps rather than 50M, use Adam rather than RMSprop, and let
-epsilon fall on to 0.01. `--preset fast` adds a small network, a dueling head, n-step returns, and
-many games at once.
+epsilon fall on to 0.01. `--preset fast` adds a tiny network, a dueling head, n-step returns,
+many games at once, and a falling learning rate.
 
 Shapes: N games, B transitions in a batch, n steps in a transition, A actions.
 
@@ -41,27 +41,27 @@ from common.step import Episode, seed_for
 from common.viewer import print_scores, watch
 
 SCRIPT = "ddqn_atari"
-FRAME_SIZE = {"nature": 84, "small": 42}
+FRAME_SIZE = {"nature": 84, "small": 42, "tiny": 42}
 EVALUATION_EPSILON = 0.001
 LR_AND_EPS = {"adam": (1e-4, 1e-5), "rmsprop": (2.5e-4, 0.01)}  # unless flags say otherwise
 
 PRESETS: dict[str, dict[str, Any]] = {
     "classic": {},  # the defaults below
     "fast": {
-        "network": "small",
+        "network": "tiny",
         "dueling": True,
         "num_envs": 32,
-        "n_step": 10,
-        "gamma": 0.98,
-        "buffer_size": 50_000,
+        "n_step": 6,
+        "buffer_size": 30_000,
         "batch_size": 64,
         "burnin": 4_000,
         "train_every": 32,
-        "sync_every": 1_600,
-        "lr": 5e-4,
-        "eps_min": 0.01,
-        "eps_decay_over": 40_000,
-        "total_steps": 2_000_000,
+        "sync_every": 1_000,
+        "lr": 7e-4,
+        "lr_halved_at": 300_000,
+        "eps_min": 0.003,
+        "eps_decay_over": 15_000,
+        "total_steps": 4_000_000,
         "eval_every": 0,
     },
 }
@@ -94,6 +94,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("optimiser").add_argument
     add("--optimizer", choices=list(LR_AND_EPS), default="adam", help="update rule")
     add("--lr", type=positive, help="learning rate; default: 1e-4, or 2.5e-4 for RMSprop")
+    add("--lr-halved-at", type=count, default=0, help="N in lr / (1 + step / N); 0 for never")
     add("--optimizer-eps", type=positive, help="in the denominator; default: 1e-5, RMSprop 0.01")
     add("--alpha", type=decay_rate, default=0.95, help="RMSprop's decay of squared gradients")
     add("--momentum", type=decay_rate, default=0.95, help="RMSprop's momentum")
@@ -107,6 +108,23 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     if args.burnin > args.buffer_size:
         raise UsageError(f"--burnin {args.burnin} must fit in --buffer-size {args.buffer_size}")
     return args
+
+
+class MotionConv(nn.Conv2d):
+    """Sees what stands still in all four frames, such as the score, at a fifth of its contrast."""
+
+    def forward(self, frames: Tensor) -> Tensor:
+        # The same as taking 0.8 of the frames' mean from each frame, for far less work.
+        weight = self.weight - 0.8 * self.weight.mean(dim=1, keepdim=True)
+        return nn.functional.conv2d(frames, weight, self.bias, self.stride)
+
+
+class RowAndColumnSums(nn.Module):
+    """In place of Flatten: what is learned of one spot then holds along its row and its column."""
+
+    def forward(self, maps: Tensor) -> Tensor:  # (B, C, H, W) to (B, (H + W) * C)
+        maps = maps.permute(0, 2, 3, 1)  # as they lie in memory
+        return torch.cat([maps.sum(dim=2), maps.sum(dim=1)], dim=1).flatten(1)
 
 
 class QNetwork(nn.Module):
@@ -125,12 +143,19 @@ class QNetwork(nn.Module):
                 nn.Conv2d(64, 64, 3, stride=1), nn.ReLU(),  # (B, 64, 7, 7)
                 nn.Flatten(), nn.Linear(3136, features), nn.ReLU(),
             )
-        else:  # given the game's mean frame, it sees only what moves, and at a high contrast
+        elif network == "small":  # given the mean frame, these two see what moves, at high contrast
             self.scale, features, head_gain = 16.0, 128, 0.01
             self.trunk = nn.Sequential(
                 nn.Conv2d(4, 16, 4, stride=2), nn.ReLU(),  # (B, 16, 20, 20)
                 nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (B, 32, 9, 9)
                 nn.Flatten(), nn.Linear(2592, features), nn.LayerNorm(features), nn.ReLU(),
+            )
+        else:
+            self.scale, features, head_gain = 16.0, 256, 0.01
+            self.trunk = nn.Sequential(
+                MotionConv(4, 16, 6, stride=3), nn.ReLU(),  # (B, 16, 13, 13)
+                nn.Conv2d(16, 32, 3, stride=2), nn.ReLU(),  # (B, 32, 6, 6)
+                RowAndColumnSums(), nn.Linear(384, features), nn.LayerNorm(features), nn.ReLU(),
             )
         # fmt: on
         self.register_buffer("mean_frame", torch.zeros(FRAME_SIZE[network], FRAME_SIZE[network]))
@@ -145,9 +170,10 @@ class QNetwork(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # quicker on a CPU
 
     def forward(self, frames: Tensor) -> Tensor:  # (B, 4, H, W) uint8
-        pixels = (frames.to(self.mean_frame.device) - self.mean_frame).div_(self.scale)
-        pixels = pixels.contiguous(memory_format=torch.channels_last)
-        output = self.head(self.trunk(pixels))
+        layout = torch.channels_last  # the replay's too. Subtraction is quick only between equals
+        frames = frames.to(self.mean_frame.device, memory_format=layout)
+        background = self.mean_frame.expand_as(frames[:1]).contiguous(memory_format=layout)
+        output = self.head(self.trunk((frames - background).div_(self.scale)))
         if not self.dueling:
             return output  # (B, A)
         value, advantage = output[:, :1], output[:, 1:]
@@ -218,6 +244,10 @@ def update(
     return {"loss": loss.item(), "mean_q": q.mean().item()}
 
 
+def learning_rate_at(step: int, lr: float, halved_at: int) -> float:
+    return lr / (1 + step / halved_at) if halved_at else lr
+
+
 def make_optimizer(network: QNetwork, args: argparse.Namespace) -> torch.optim.Optimizer:
     weights, eps = network.parameters(), args.optimizer_eps
     if args.optimizer == "adam":  # fused is one pass over the weights in place of ten
@@ -234,14 +264,16 @@ def train(args: argparse.Namespace) -> Path:
         return run.folder
     device, size = pick_device(args.device), FRAME_SIZE[args.network]
     run.check_replay(FrameReplay.bytes_needed(args.buffer_size, size), args.burnin)
-    tune_process(cpu_count() // 2 if args.network == "small" else cpu_count())  # the rest emulate
+    # A small network learns while the games play, each on half of the cores. A large one needs all.
+    threads = cpu_count() if args.network == "nature" else max(cpu_count() // 2, 1)
+    tune_process(threads)
     torch.manual_seed(run.seed)
     rng = np.random.default_rng(run.seed)
 
-    games = AtariGames(args, args.num_envs, size)
+    games = AtariGames(args, args.num_envs, size, threads=threads)
     eval_game = AtariGames(args, 1, size) if args.eval_every else None
     online = QNetwork(games.num_actions, args.network, args.dueling).to(device)
-    if args.network == "small" and run.step == 0:
+    if args.network != "nature" and run.step == 0:
         online.mean_frame.copy_(torch.from_numpy(games.mean_frame(run.seed)))
     target = copy.deepcopy(online)
     optimizer = make_optimizer(online, args)
@@ -260,6 +292,8 @@ def train(args: argparse.Namespace) -> Path:
             games.send(action)  # the games play on their own threads while the network learns
 
             if len(replay) >= max(args.burnin, 1):  # not run.step: a resumed memory starts empty
+                lr = learning_rate_at(run.step, args.lr, args.lr_halved_at)
+                optimizer.param_groups[0]["lr"] = lr
                 for _ in range(run.passed(args.train_every)):
                     batch = replay.sample(args.batch_size, rng)
                     run.log(**update(online, target, optimizer, batch, args.gamma, args.double))

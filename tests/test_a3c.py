@@ -172,7 +172,7 @@ def test_atari_rewards_are_clipped_and_lives_end_returns_on_request(scripted, fl
 
 def test_a_worker_learns_catch_from_pixels(catch):
     args = discrete.parse_args("--env Pong --preset fast --num-steps 2 --gamma 0.9".split())
-    shared, parent = discrete.ActorCritic([4, 42, 42], 3, "small"), StandInParent(16_000)
+    shared, parent = discrete.ActorCritic([4, 42, 42], 3, "tiny"), StandInParent(16_000)
     shared.mean_frame.fill_(40)
     discrete.work(parent, args, shared, SharedAdam(shared.parameters()))
     args.eval_episodes = 50

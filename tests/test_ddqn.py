@@ -70,6 +70,16 @@ def test_dueling_advantages_are_centred():
     assert network(torch.zeros(1, 4, 42, 42, dtype=torch.uint8)).tolist() == [[8, 9, 13]]
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_the_mean_frame_is_taken_from_each_of_the_four_frames(layout):
+    network, seen = ddqn.QNetwork(3, "tiny"), []
+    network.mean_frame.copy_(torch.arange(42.0 * 42).reshape(42, 42) % 200)
+    network.trunk.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
+    moving = torch.randint(50, (2, 4, 42, 42))
+    network((network.mean_frame + moving).byte().contiguous(memory_format=layout))
+    assert torch.equal(seen[0], moving / 16)
+
+
 def test_the_classic_network_is_the_papers():
     assert sum(weight.numel() for weight in ddqn.QNetwork(4).parameters()) == 1_686_180
 

@@ -193,7 +193,8 @@ def limits(args: argparse.Namespace) -> None:
     for name, size in ddqn_atari.FRAME_SIZE.items():
         passes(f"`ddqn_atari` {name}", 32, ddqn_atari.QNetwork(6, name), frames(32, 4, size, size))
         passes(f"`a2c_atari` {name}", 16, a2c_atari.ActorCritic(6, name), frames(16, 4, size, size))
-    for name, batch, shape in ("deep", 1, [1, 80, 80]), ("small", 16, [4, 42, 42]):
+    for name, screen in a3c_discrete.SCREENS.items():
+        batch, shape = 1 if name == "deep" else 16, [screen["stack"], *[screen["size"]] * 2]
         gru = a3c_discrete.ActorCritic(shape, 6, name)
         state = torch.zeros(batch, gru.memory_size)
         passes(f"`a3c_discrete` {name}", batch, gru, frames(batch, *shape), state)

@@ -1,0 +1,69 @@
+"""What the three scripts that play Atari have in common under --preset fast."""
+
+import importlib
+
+import pytest
+import torch
+from helpers import SCRIPTS, load, train
+
+import a2c_atari
+import a3c_discrete
+
+each = pytest.mark.parametrize("script", SCRIPTS[:3])
+
+
+@each
+def test_what_stands_still_is_seen_at_a_fifth_and_what_moves_in_full(script):
+    conv = importlib.import_module(script).MotionConv(4, 1, 1, stride=2)
+    conv.weight.data, conv.bias.data = torch.tensor([1.0, 2, 3, 4]).view(1, 4, 1, 1), torch.ones(1)
+    still, skipped, moving = [5.0, 5, 5, 5], [9.0, 9, 9, 9], [-5.0, 0, 0, 5]
+    frames = torch.tensor([still, skipped, moving]).T.reshape(1, 4, 1, 3)
+    assert conv(frames).flatten().tolist() == pytest.approx([50 / 5 + 1, 15 + 1])
+
+
+@each
+def test_a_spot_counts_once_in_its_row_and_once_in_its_column(script):
+    maps = torch.zeros(2, 2, 3, 4)
+    maps[1, 0, 2, 1], maps[1, 0, 2, 3], maps[1, 1, 0, 1] = 1, 10, 100
+    sums = importlib.import_module(script).RowAndColumnSums()(maps)
+    rows, columns = [0, 100, 0, 0, 11, 0], [0, 0, 1, 100, 0, 0, 10, 0]
+    assert sums.tolist() == [[0] * 14, rows + columns]
+
+
+@each
+def test_the_learning_rate_falls_to_a_half_then_a_third(script):
+    lr_at = importlib.import_module(script).learning_rate_at
+    no_annealing = () if script == "ddqn_atari" else (1, False)
+    assert [lr_at(step, 6, *no_annealing, 50) for step in (0, 50, 100)] == [6, 3, 2]
+    assert lr_at(100, 6, *no_annealing, 0) == 6
+
+
+@each
+def test_training_follows_the_falling_learning_rate(script, catch):
+    def moved(folder, halved_at):
+        flags = "--env", "Pong", "--lr-halved-at", halved_at
+        start = train(script, f"{folder}-start", *flags, "--lr", 1e-30)["model"]
+        end = train(script, folder, *flags)["model"]
+        return sum((end[name] - start[name]).abs().sum() for name in start)
+
+    assert 0 < moved("falling", 1) < moved("constant", 0) / 2
+
+
+@each
+def test_the_mean_frame_is_measured_once_and_saved(script, catch):
+    first = train(script, "run", "--env", "Pong")["model"]["mean_frame"]
+    train(script, "run", "--env", "Pong", "--resume", "--total-steps", 200)
+    assert first.any() and torch.equal(load("run")["model"]["mean_frame"], first)
+
+
+def test_only_the_tiny_networks_policy_is_scaled():
+    frames = torch.zeros(1, 4, 42, 42, dtype=torch.uint8)
+    for name, scale in ("small", 1), ("tiny", 2.5):
+        gru = a3c_discrete.ActorCritic([4, 42, 42], 2, name)
+        memory = torch.zeros(1, gru.memory_size)
+        for network, inputs in (a2c_atari.ActorCritic(2, name), [frames]), (gru, [frames, memory]):
+            for head in network.actor, network.critic:
+                head.weight.data.zero_()
+                head.bias.data.fill_(2)
+            logits, value, *_ = network(*inputs)
+            assert (logits.tolist(), value.tolist()) == ([[2 * scale] * 2], [2])
