@@ -1,0 +1,145 @@
+"""Show what each ingredient of a fast preset is worth, by training without it.
+
+    python tools/ablate.py ddqn_atari
+    python tools/ablate.py a2c_atari --only nothing LayerNorm
+
+Each run has one core and the same time to reach the same score. One seed shows only the large
+effects. Ingredients that have no flag are taken out of a copy of the script. It needs Linux.
+"""
+
+import argparse
+import csv
+import os
+import queue
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+class Without(NamedTuple):
+    flags: str = ""
+    edits: tuple[tuple[str, str], ...] = ()  # (old, new) in the script's text
+
+
+NETWORK = {
+    "nothing": Without(),
+    "the tiny network": Without("--network nature"),
+    "MotionConv": Without(edits=(("MotionConv(4,", "nn.Conv2d(4,"),)),
+    "RowAndColumnSums": Without(
+        edits=(("RowAndColumnSums(), nn.Linear(384,", "nn.Flatten(), nn.Linear(1152,"),)
+    ),
+    "the mean frame": Without(
+        edits=(('args.network != "nature" and run.step == 0', "False"), ("= 16.0,", "= 255.0,"))
+    ),
+    "LayerNorm": Without(edits=((" nn.LayerNorm(features),", ""),)),
+}
+INGREDIENTS = {
+    "ddqn_atari": NETWORK
+    | {
+        "the dueling head": Without("--no-dueling"),
+        "n-step returns": Without("--n-step 1"),
+        "many games": Without("--num-envs 1"),
+        "rare updates": Without("--batch-size 32 --train-every 4"),
+        "the short replay": Without("--buffer-size 1e6"),
+        "frequent target copies": Without("--sync-every 1e4"),
+        "the high lr": Without("--lr 1e-4"),
+        "the fall of the lr": Without("--lr-halved-at 0"),
+        "the low epsilon": Without("--eps-min 0.1"),
+    },
+    "a2c_atari": NETWORK
+    | {
+        "the scaled logits": Without(edits=(("logit_scale = 2.5", "logit_scale = 1.0"),)),
+        "Adam": Without("--optimizer rmsprop"),
+        "the heavy critic": Without("--critic-loss-coefficient 0.5 --max-grad-norm 0.5"),
+        "long rollouts": Without("--num-steps 5"),
+        "the low entropy bonus": Without("--entropy-loss-coefficient 0.01"),
+        "the high, falling lr": Without("--lr 7e-4 --lr-halved-at 0"),
+    },
+}
+
+
+def source_without(script: str, ingredient: str) -> str:
+    source = (ROOT / f"{script}.py").read_text()
+    for old, new in INGREDIENTS[script][ingredient].edits:
+        if old not in source:
+            sys.exit(f"cannot leave out {ingredient}: {script}.py no longer has {old!r}")
+        source = source.replace(old, new)
+    return source
+
+
+def train_without(ingredient: str, args: argparse.Namespace, core: int) -> str:
+    """One run on one core, as a row of the table."""
+    without = INGREDIENTS[args.script][ingredient]
+    flags = f"--preset fast --env {args.env} --seed {args.seed} --target-return {args.target} "
+    flags += f"--max-minutes {args.minutes} {without.flags}"
+    os.sched_setaffinity(0, {core})  # of this thread, and so of the process that it starts
+    with tempfile.TemporaryDirectory() as scratch:
+        script, folder = Path(scratch, f"{args.script}.py"), Path(scratch, "run")
+        script.write_text(source_without(args.script, ingredient))
+        command = [sys.executable, str(script), "--run-dir", str(folder), *flags.split()]
+        environment = os.environ | {"PYTHONPATH": str(ROOT)}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        if done.returncode:
+            return f"| {ingredient} | failed: {done.stderr.strip().splitlines()[-1:]} | | | |"
+        *_, last = csv.DictReader((folder / "progress.csv").read_text().splitlines())
+        games = csv.DictReader((folder / "monitor.csv").read_text().splitlines()[1:])
+        scores = [float(game["r"]) for game in games][-20:]
+    how = f"`{without.flags}`" if without.flags else "an edit" * bool(without.edits)
+    minutes, steps = float(last["seconds"]) / 60, int(last["step"])
+    score = f"{statistics.mean(scores):.1f}" if scores else "none ended"
+    return f"| {ingredient} | {how} | {minutes:.1f} | {steps:,} | {score} |"
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("script", choices=list(INGREDIENTS))
+    add("--only", nargs="+", metavar="INGREDIENT", help="default: all, and 'nothing' to compare")
+    add("--env", default="Pong", help="default: Pong")
+    add("--seed", type=int, default=1, help="default: 1")
+    add("--return", dest="target", type=float, default=18, help="ends a run; default: 18")
+    add("--minutes", type=float, default=8, help="so does this much time; default: 8")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    known = list(INGREDIENTS[args.script])
+    if unknown := [name for name in args.only or [] if name not in known]:
+        parser.error(f"{args.script} has no ingredient {unknown[0]!r}. Choose from {known}")
+    if not hasattr(os, "sched_setaffinity"):
+        parser.error("this needs Linux, to keep each run on one core")
+    idle: queue.SimpleQueue[int] = queue.SimpleQueue()
+    for core in os.sched_getaffinity(0):
+        idle.put(core)
+
+    def on_an_idle_core(ingredient: str) -> str:
+        core = idle.get()
+        try:
+            return train_without(ingredient, args, core)
+        finally:
+            idle.put(core)
+
+    print("| left out | by | minutes | steps | last 20 games |\n|---|---|---|---|---|", flush=True)
+    failed = False
+    with ThreadPoolExecutor(idle.qsize()) as pool:
+        for row in pool.map(on_an_idle_core, args.only or known):
+            print(row, flush=True)
+            failed |= "| failed: " in row
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
