@@ -11,7 +11,7 @@ things went than the critic expected, and move the critic towards what happened:
     python a2c_atari.py --env BreakoutNoFrameskip-v4
 
 Unlike the paper, one learner steps all the games together, with DQN's larger network and a constant
-learning rate. `--preset fast` uses a tiny network, longer rollouts, and Adam at a falling rate.
+learning rate. `--preset fast` uses a tiny network and a falling rate.
 
 Shapes: T steps in a rollout, N games, A actions.
 
@@ -49,13 +49,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "classic": {},  # the defaults below
     "fast": {
         "network": "tiny",
-        "num_steps": 8,
-        "critic_loss_coefficient": 2.0,
-        "entropy_loss_coefficient": 0.005,
-        "optimizer": "adam",
-        "lr": 1.2e-3,
-        "lr_halved_at": 600_000,
-        "max_grad_norm": 2.0,
+        "lr": 1e-3,
+        "lr_halved_at": 1_000_000,
         "total_steps": 4_000_000,
         "eval_every": 0,
     },
@@ -101,14 +96,6 @@ class MotionConv(nn.Conv2d):
         return nn.functional.conv2d(frames, weight, self.bias, self.stride)
 
 
-class RowAndColumnSums(nn.Module):
-    """In place of Flatten: what is learned of one spot then holds along its row and its column."""
-
-    def forward(self, maps: Tensor) -> Tensor:  # (N, C, H, W) to (N, (H + W) * C)
-        maps = maps.permute(0, 2, 3, 1)  # as they lie in memory
-        return torch.cat([maps.sum(dim=2), maps.sum(dim=1)], dim=1).flatten(1)
-
-
 class ActorCritic(nn.Module):
     """Four stacked frames to the policy's logits and the state's value."""
 
@@ -137,11 +124,10 @@ class ActorCritic(nn.Module):
             self.trunk = nn.Sequential(
                 MotionConv(4, 16, 6, stride=3), nn.ReLU(),  # (N, 16, 13, 13)
                 nn.Conv2d(16, 32, 3, stride=2), nn.ReLU(),  # (N, 32, 6, 6)
-                RowAndColumnSums(), nn.Linear(384, features), nn.LayerNorm(features), nn.ReLU(),
+                nn.Flatten(), nn.Linear(1152, features), nn.LayerNorm(features), nn.ReLU(),
             )
         # fmt: on
         self.register_buffer("mean_frame", torch.zeros(FRAME_SIZE[network], FRAME_SIZE[network]))
-        self.logit_scale = 2.5 if network == "tiny" else 1.0  # lets pi change faster than V
         self.actor = nn.Linear(features, num_actions)
         self.critic = nn.Linear(features, 1)
 
@@ -157,8 +143,7 @@ class ActorCritic(nn.Module):
         pixels = (frames.to(self.mean_frame.device) - self.mean_frame).div_(self.scale)
         pixels = pixels.contiguous(memory_format=torch.channels_last)
         features = self.trunk(pixels)
-        logits = self.logit_scale * self.actor(features)
-        return logits, self.critic(features).squeeze(1)  # (N, A), (N,)
+        return self.actor(features), self.critic(features).squeeze(1)  # (N, A), (N,)
 
 
 class Rollout(NamedTuple):

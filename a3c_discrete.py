@@ -34,7 +34,7 @@ from torch import Tensor, nn
 
 from common.atari import AtariGames
 from common.checkpoint import check_spaces, load_checkpoint, restore
-from common.cli import Parser, count, decay_rate, fraction, non_negative, positive, positive_count
+from common.cli import Parser, decay_rate, fraction, non_negative, positive, positive_count
 from common.envs import GymEnvs, MakeEnv, as_batch_of_one
 from common.errors import exit_code, say
 from common.ids import atari_game
@@ -58,16 +58,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         "network": "tiny",
         "processes": cpu_count(),
         "num_envs": 16,
-        "num_steps": 8,
+        "num_steps": 5,
         "life_ends_return": True,
         "critic_loss_coefficient": 1.0,
-        "entropy_loss_coefficient": 0.005,
         "lr": 7e-4,
         "beta2": 0.99,
         "optimizer_eps": 5e-5,
         "anneal_lr": True,
-        "max_grad_norm": 4.0,
-        "total_steps": 2_000_000,
+        "max_grad_norm": 2.5,
+        "total_steps": 3_000_000,
         "eval_every": 0,
     },
 }
@@ -92,7 +91,6 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("shared Adam").add_argument
     add("--lr", type=positive, default=1e-4, help="learning rate")
     add("--anneal-lr", action=switch, default=False, help="lower it to 0 at --total-steps")
-    add("--lr-halved-at", type=count, default=0, help="N in lr / (1 + step / N); 0 for never")
     add("--beta2", type=decay_rate, default=0.999, help="decay of squared gradients")
     add("--optimizer-eps", type=positive, default=1e-8, help="added to its denominator")
     add("--max-grad-norm", type=positive, default=40.0, help="longer gradients are scaled down")
@@ -107,14 +105,6 @@ class MotionConv(nn.Conv2d):
         # The same as taking 0.8 of the frames' mean from each frame, for far less work.
         weight = self.weight - 0.8 * self.weight.mean(dim=1, keepdim=True)
         return nn.functional.conv2d(frames, weight, self.bias, self.stride)
-
-
-class RowAndColumnSums(nn.Module):
-    """In place of Flatten: what is learned of one spot then holds along its row and its column."""
-
-    def forward(self, maps: Tensor) -> Tensor:  # (N, C, H, W) to (N, (H + W) * C)
-        maps = maps.permute(0, 2, 3, 1)  # as they lie in memory
-        return torch.cat([maps.sum(dim=2), maps.sum(dim=1)], dim=1).flatten(1)
 
 
 class ActorCritic(nn.Module):
@@ -149,16 +139,15 @@ class ActorCritic(nn.Module):
                 nn.Flatten(), nn.Linear(2592, features), nn.LayerNorm(features), nn.ReLU(),
             )
         else:
-            self.scale, features = 16.0, 256
+            self.scale, features = 16.0, 128
             self.encoder = nn.Sequential(
                 MotionConv(4, 16, 6, stride=3), nn.ReLU(),  # (N, 16, 13, 13)
                 nn.Conv2d(16, 32, 3, stride=2), nn.ReLU(),  # (N, 32, 6, 6)
-                RowAndColumnSums(), nn.Linear(384, features), nn.LayerNorm(features), nn.ReLU(),
+                nn.Flatten(), nn.Linear(1152, features), nn.LayerNorm(features), nn.ReLU(),
             )
         # fmt: on
         self.register_buffer("mean_frame", torch.zeros(tuple(shape[1:])))
         self.memory_size = features if self.small else 256
-        self.logit_scale = 2.5 if self.pixels and network == "tiny" else 1.0  # pi learns faster
         self.gru = nn.GRUCell(features, self.memory_size)
         self.actor = nn.Linear(self.memory_size, num_actions)
         self.critic = nn.Linear(self.memory_size, 1)
@@ -175,8 +164,7 @@ class ActorCritic(nn.Module):
         memory = self.gru(features, memory)  # (N, memory_size)
         # Reflexes take a path round the GRU, whose output is turned down so as not to drown them.
         hidden = features + 0.2 * memory if self.small else memory
-        logits = self.logit_scale * self.actor(hidden)
-        return logits, self.critic(hidden).squeeze(1), memory  # (N, A), (N,)
+        return self.actor(hidden), self.critic(hidden).squeeze(1), memory  # (N, A), (N,)
 
 
 class Rollout(NamedTuple):
@@ -281,10 +269,7 @@ def update(
     optimizer.step([weight.grad for weight in local.parameters() if weight.grad is not None], lr)
 
 
-def learning_rate_at(
-    step: int, lr: float, total_steps: int, anneal: bool, halved_at: int = 0
-) -> float:
-    lr = lr / (1 + step / halved_at) if halved_at else lr
+def learning_rate_at(step: int, lr: float, total_steps: int, anneal: bool) -> float:
     return lr * max(1 - step / total_steps, 0) if anneal else lr
 
 
@@ -303,9 +288,7 @@ def work(
                 local, envs, observation, memory, args, rng
             )
             loss, logged = a3c_loss(rollout, args)
-            lr = learning_rate_at(
-                parent.step, args.lr, args.total_steps, args.anneal_lr, args.lr_halved_at
-            )
+            lr = learning_rate_at(parent.step, args.lr, args.total_steps, args.anneal_lr)
             update(local, optimizer, loss, lr, args.max_grad_norm)
             parent.report(args.num_envs * args.num_steps, episodes, {**logged, "lr": lr})
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from helpers import SCRIPTS, load, train
 
-import a2c_atari
-import a3c_discrete
+import ddqn_atari
 
 each = pytest.mark.parametrize("script", SCRIPTS[:3])
+halving = pytest.mark.parametrize("script", ["ddqn_atari", "a2c_atari"])
 
 
 @each
@@ -21,16 +21,15 @@ def test_what_stands_still_is_seen_at_a_fifth_and_what_moves_in_full(script):
     assert conv(frames).flatten().tolist() == pytest.approx([50 / 5 + 1, 15 + 1])
 
 
-@each
-def test_a_spot_counts_once_in_its_row_and_once_in_its_column(script):
+def test_a_spot_counts_once_in_its_row_and_once_in_its_column():
     maps = torch.zeros(2, 2, 3, 4)
     maps[1, 0, 2, 1], maps[1, 0, 2, 3], maps[1, 1, 0, 1] = 1, 10, 100
-    sums = importlib.import_module(script).RowAndColumnSums()(maps)
+    sums = ddqn_atari.RowAndColumnSums()(maps)
     rows, columns = [0, 100, 0, 0, 11, 0], [0, 0, 1, 100, 0, 0, 10, 0]
     assert sums.tolist() == [[0] * 14, rows + columns]
 
 
-@each
+@halving
 def test_the_learning_rate_falls_to_a_half_then_a_third(script):
     lr_at = importlib.import_module(script).learning_rate_at
     no_annealing = () if script == "ddqn_atari" else (1, False)
@@ -38,7 +37,7 @@ def test_the_learning_rate_falls_to_a_half_then_a_third(script):
     assert lr_at(100, 6, *no_annealing, 0) == 6
 
 
-@each
+@halving
 def test_training_follows_the_falling_learning_rate(script, catch):
     def moved(folder, halved_at):
         flags = "--env", "Pong", "--lr-halved-at", halved_at
@@ -54,16 +53,3 @@ def test_the_mean_frame_is_measured_once_and_saved(script, catch):
     first = train(script, "run", "--env", "Pong")["model"]["mean_frame"]
     train(script, "run", "--env", "Pong", "--resume", "--total-steps", 200)
     assert first.any() and torch.equal(load("run")["model"]["mean_frame"], first)
-
-
-def test_only_the_tiny_networks_policy_is_scaled():
-    frames = torch.zeros(1, 4, 42, 42, dtype=torch.uint8)
-    for name, scale in ("small", 1), ("tiny", 2.5):
-        gru = a3c_discrete.ActorCritic([4, 42, 42], 2, name)
-        memory = torch.zeros(1, gru.memory_size)
-        for network, inputs in (a2c_atari.ActorCritic(2, name), [frames]), (gru, [frames, memory]):
-            for head in network.actor, network.critic:
-                head.weight.data.zero_()
-                head.bias.data.fill_(2)
-            logits, value, *_ = network(*inputs)
-            assert (logits.tolist(), value.tolist()) == ([[2 * scale] * 2], [2])

@@ -32,9 +32,6 @@ NETWORK = {
     "nothing": Without(),
     "the tiny network": Without("--network nature"),
     "MotionConv": Without(edits=(("MotionConv(4,", "nn.Conv2d(4,"),)),
-    "RowAndColumnSums": Without(
-        edits=(("RowAndColumnSums(), nn.Linear(384,", "nn.Flatten(), nn.Linear(1152,"),)
-    ),
     "the mean frame": Without(
         edits=(('args.network != "nature" and run.step == 0', "False"), ("= 16.0,", "= 255.0,"))
     ),
@@ -43,6 +40,9 @@ NETWORK = {
 INGREDIENTS = {
     "ddqn_atari": NETWORK
     | {
+        "RowAndColumnSums": Without(
+            edits=(("RowAndColumnSums(), nn.Linear(384,", "nn.Flatten(), nn.Linear(1152,"),)
+        ),
         "the dueling head": Without("--no-dueling"),
         "n-step returns": Without("--n-step 1"),
         "many games": Without("--num-envs 1"),
@@ -53,15 +53,7 @@ INGREDIENTS = {
         "the fall of the lr": Without("--lr-halved-at 0"),
         "the low epsilon": Without("--eps-min 0.1"),
     },
-    "a2c_atari": NETWORK
-    | {
-        "the scaled logits": Without(edits=(("logit_scale = 2.5", "logit_scale = 1.0"),)),
-        "Adam": Without("--optimizer rmsprop"),
-        "the heavy critic": Without("--critic-loss-coefficient 0.5 --max-grad-norm 0.5"),
-        "long rollouts": Without("--num-steps 5"),
-        "the low entropy bonus": Without("--entropy-loss-coefficient 0.01"),
-        "the high, falling lr": Without("--lr 7e-4 --lr-halved-at 0"),
-    },
+    "a2c_atari": NETWORK | {"the high, falling lr": Without("--lr 7e-4 --lr-halved-at 0")},
 }
 
 
