@@ -21,10 +21,14 @@ As one file: python tools/bundle.py ddqn_atari.py -o my_ddqn.py
 import argparse
 import copy
 import math
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+# Torch's idle threads spin on the cores that the emulator needs. It reads this once, as it loads.
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 import numpy as np
 import torch
