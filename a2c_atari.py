@@ -11,7 +11,7 @@ things went than the critic expected, and move the critic towards what happened:
     python a2c_atari.py --env BreakoutNoFrameskip-v4
 
 Unlike the paper, one learner steps all the games together, with DQN's larger network and a constant
-learning rate. `--preset fast` uses a tiny network and a falling rate.
+learning rate. `--preset fast` uses a small network, and lets the rate and the entropy bonus fall.
 
 Shapes: T steps in a rollout, N games, A actions.
 
@@ -43,12 +43,14 @@ from common.step import Episode, seed_for
 from common.viewer import print_scores, watch
 
 SCRIPT = "a2c_atari"
-FRAME_SIZE = {"nature": 84, "small": 42, "tiny": 42}
+FRAME_SIZE = {"nature": 84, "small": 42}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "classic": {},  # the defaults below
     "fast": {
-        "network": "tiny",
+        "network": "small",
+        "entropy_loss_coefficient": 0.02,
+        "entropy_halved_at": 200_000,
         "lr": 1e-3,
         "lr_halved_at": 1_000_000,
         "total_steps": 4_000_000,
@@ -72,6 +74,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--actor-loss-coefficient", type=non_negative, default=1.0, help="weight of the policy")
     add("--critic-loss-coefficient", type=non_negative, default=0.5, help="weight of the value")
     add("--entropy-loss-coefficient", type=non_negative, default=0.01, help="weight of the bonus")
+    add("--entropy-halved-at", type=count, default=0, help="step at which it is half; 0 for never")
     add = parser.add_argument_group("optimiser").add_argument
     add("--optimizer", choices=["rmsprop", "adam"], default="rmsprop", help="update rule")
     add("--lr", type=positive, default=7e-4, help="learning rate")
@@ -112,26 +115,19 @@ class ActorCritic(nn.Module):
                 nn.Conv2d(64, 64, 3, stride=1), nn.ReLU(),  # (N, 64, 7, 7)
                 nn.Flatten(), nn.Linear(3136, features), nn.ReLU(),
             )
-        elif network == "small":  # given the mean frame, these two see what moves, at high contrast
+        else:  # given the game's mean frame, it sees what moves, and at a high contrast
             self.scale, features, value_gain = 16.0, 128, 0.1
             self.trunk = nn.Sequential(
-                nn.Conv2d(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
+                MotionConv(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
                 nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (N, 32, 9, 9)
                 nn.Flatten(), nn.Linear(2592, features), nn.LayerNorm(features), nn.ReLU(),
-            )
-        else:
-            self.scale, features, value_gain = 16.0, 256, 0.1
-            self.trunk = nn.Sequential(
-                MotionConv(4, 16, 6, stride=3), nn.ReLU(),  # (N, 16, 13, 13)
-                nn.Conv2d(16, 32, 3, stride=2), nn.ReLU(),  # (N, 32, 6, 6)
-                nn.Flatten(), nn.Linear(1152, features), nn.LayerNorm(features), nn.ReLU(),
             )
         # fmt: on
         self.register_buffer("mean_frame", torch.zeros(FRAME_SIZE[network], FRAME_SIZE[network]))
         self.actor = nn.Linear(features, num_actions)
         self.critic = nn.Linear(features, 1)
 
-        # The smaller trunks keep torch's own initialisation. The actor's gain starts pi uniform.
+        # The small trunk keeps torch's own initialisation. The actor's gain starts pi uniform.
         trunk = [(layer, math.sqrt(2)) for layer in self.trunk] if network == "nature" else []
         for layer, gain in [*trunk, (self.actor, 0.01), (self.critic, value_gain)]:
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
@@ -213,11 +209,17 @@ def loss_terms(
     return actor_loss, advantage.square().mean(), entropy
 
 
+def falling(start: float, step: int, halved_at: int) -> float:
+    """Half of `start` at step `halved_at`, a third at twice that, and so on."""
+    return start / (1 + step / halved_at) if halved_at else start
+
+
 def update(
     network: ActorCritic,
     optimizer: torch.optim.Optimizer,
     rollout: Rollout,
     args: argparse.Namespace,
+    step: int = 0,
 ) -> dict[str, float]:
     """One gradient step on one rollout."""
     logits, values, actions, rewards, masks, cut_values, last_value = rollout
@@ -226,7 +228,7 @@ def update(
     loss = (
         args.actor_loss_coefficient * actor_loss
         + args.critic_loss_coefficient * critic_loss
-        - args.entropy_loss_coefficient * entropy
+        - falling(args.entropy_loss_coefficient, step, args.entropy_halved_at) * entropy
     )
     optimizer.zero_grad()
     loss.backward()
@@ -236,10 +238,7 @@ def update(
     return {name: term.item() for name, term in terms.items()}
 
 
-def learning_rate_at(
-    step: int, lr: float, total_steps: int, anneal: bool, halved_at: int = 0
-) -> float:
-    lr = lr / (1 + step / halved_at) if halved_at else lr
+def learning_rate_at(step: int, lr: float, total_steps: int, anneal: bool) -> float:
     return lr * max(1 - step / total_steps, 0) if anneal else lr
 
 
@@ -257,8 +256,7 @@ def train(args: argparse.Namespace) -> Path:
     if run.complete:
         return run.folder
     device, size = pick_device(args.device), FRAME_SIZE[args.network]
-    # The network and the emulator take turns, so each may have every core. Tiny is slower for it.
-    tune_process(1 if args.network == "tiny" else cpu_count())
+    tune_process(cpu_count())  # the network and the emulator take turns, so each has every core
     torch.manual_seed(run.seed)
     rng = np.random.default_rng(run.seed)
 
@@ -275,11 +273,9 @@ def train(args: argparse.Namespace) -> Path:
         frames = games.reset(run.seed)
         while run.running:
             rollout, frames, episodes = collect_rollout(network, games, frames, args.num_steps, rng)
-            lr = learning_rate_at(
-                run.step, args.lr, args.total_steps, args.anneal_lr, args.lr_halved_at
-            )
-            optimizer.param_groups[0]["lr"] = lr
-            run.log(**update(network, optimizer, rollout, args), lr=lr)
+            lr = learning_rate_at(run.step, args.lr, args.total_steps, args.anneal_lr)
+            optimizer.param_groups[0]["lr"] = lr = falling(lr, run.step, args.lr_halved_at)
+            run.log(**update(network, optimizer, rollout, args, run.step), lr=lr)
             run.advance(steps_per_update, episodes)
 
             updates = run.counters["update"] = run.step // steps_per_update

@@ -11,7 +11,7 @@ shared weights without waiting for one another. The advantage is GAE (Schulman e
     python a3c_discrete.py --eval runs/a3c-pong/latest.pt --eval-episodes 1 --video pong.mp4
 
 Unlike the paper, the memory is a GRU over single frames and the optimiser is a shared Adam.
-`--preset fast` uses a tiny network over stacked frames, and many environments in each worker.
+`--preset fast` uses a small network over stacked frames, and many environments in each worker.
 
 Shapes: T steps in a rollout, N environments in a worker, A actions.
 
@@ -34,7 +34,7 @@ from torch import Tensor, nn
 
 from common.atari import AtariGames
 from common.checkpoint import check_spaces, load_checkpoint, restore
-from common.cli import Parser, decay_rate, fraction, non_negative, positive, positive_count
+from common.cli import Parser, count, decay_rate, fraction, non_negative, positive, positive_count
 from common.envs import GymEnvs, MakeEnv, as_batch_of_one
 from common.errors import exit_code, say
 from common.ids import atari_game
@@ -49,24 +49,26 @@ SCRIPT = "a3c_discrete"
 SCREENS: dict[str, dict[str, Any]] = {
     "deep": {"size": 80, "stack": 1, "crop": True},
     "small": {"size": 42, "stack": 4},
-    "tiny": {"size": 42, "stack": 4},
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
     "classic": {},  # the defaults below
     "fast": {
-        "network": "tiny",
+        "network": "small",
         "processes": cpu_count(),
         "num_envs": 16,
         "num_steps": 5,
         "life_ends_return": True,
         "critic_loss_coefficient": 1.0,
-        "lr": 7e-4,
+        "entropy_loss_coefficient": 0.02,
+        "entropy_halved_at": 200_000,
+        "lr": 1e-3,
+        "lr_halved_at": 1_000_000,
+        "beta1": 0.5,
         "beta2": 0.99,
         "optimizer_eps": 5e-5,
-        "anneal_lr": True,
         "max_grad_norm": 2.5,
-        "total_steps": 3_000_000,
+        "total_steps": 4_000_000,
         "eval_every": 0,
     },
 }
@@ -88,9 +90,12 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--life-ends-return", action=switch, default=False, help="a lost Atari life is terminal")
     add("--critic-loss-coefficient", type=non_negative, default=0.5, help="weight of the value")
     add("--entropy-loss-coefficient", type=non_negative, default=0.01, help="weight of the bonus")
+    add("--entropy-halved-at", type=count, default=0, help="step at which it is half; 0 for never")
     add = parser.add_argument_group("shared Adam").add_argument
     add("--lr", type=positive, default=1e-4, help="learning rate")
     add("--anneal-lr", action=switch, default=False, help="lower it to 0 at --total-steps")
+    add("--lr-halved-at", type=count, default=0, help="N in lr / (1 + step / N); 0 for never")
+    add("--beta1", type=decay_rate, default=0.9, help="decay of gradients")
     add("--beta2", type=decay_rate, default=0.999, help="decay of squared gradients")
     add("--optimizer-eps", type=positive, default=1e-8, help="added to its denominator")
     add("--max-grad-norm", type=positive, default=40.0, help="longer gradients are scaled down")
@@ -114,7 +119,7 @@ class ActorCritic(nn.Module):
 
     def __init__(self, shape: Sequence[int], num_actions: int, network: str = "deep") -> None:
         super().__init__()
-        self.pixels, self.small = len(shape) == 3, network != "deep"
+        self.pixels, self.small = len(shape) == 3, network == "small"
         # fmt: off
         if not self.pixels:
             features = 128
@@ -131,26 +136,20 @@ class ActorCritic(nn.Module):
                 nn.Conv2d(32, 32, 3, stride=2, padding=1), nn.ELU(),  # (N, 32, 5, 5)
                 nn.Flatten(),
             )
-        elif network == "small":  # given the mean frame, these two see what moves, at high contrast
+        else:  # given the game's mean frame, it sees what moves, and at a high contrast
             self.scale, features = 16.0, 128
             self.encoder = nn.Sequential(
-                nn.Conv2d(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
+                MotionConv(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
                 nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (N, 32, 9, 9)
                 nn.Flatten(), nn.Linear(2592, features), nn.LayerNorm(features), nn.ReLU(),
             )
-        else:
-            self.scale, features = 16.0, 128
-            self.encoder = nn.Sequential(
-                MotionConv(4, 16, 6, stride=3), nn.ReLU(),  # (N, 16, 13, 13)
-                nn.Conv2d(16, 32, 3, stride=2), nn.ReLU(),  # (N, 32, 6, 6)
-                nn.Flatten(), nn.Linear(1152, features), nn.LayerNorm(features), nn.ReLU(),
-            )
         # fmt: on
         self.register_buffer("mean_frame", torch.zeros(tuple(shape[1:])))
-        self.memory_size = features if self.small else 256
+        self.memory_size = 64 if self.small else 256
         self.gru = nn.GRUCell(features, self.memory_size)
-        self.actor = nn.Linear(self.memory_size, num_actions)
-        self.critic = nn.Linear(self.memory_size, 1)
+        hidden = features + self.memory_size if self.small else self.memory_size
+        self.actor = nn.Linear(hidden, num_actions)
+        self.critic = nn.Linear(hidden, 1)
         for head, gain in (self.actor, 0.01), (self.critic, 0.1):  # pi starts uniform, V near 0
             nn.init.orthogonal_(head.weight, gain)
             nn.init.zeros_(head.bias)
@@ -163,7 +162,7 @@ class ActorCritic(nn.Module):
         features = self.encoder(observation)
         memory = self.gru(features, memory)  # (N, memory_size)
         # Reflexes take a path round the GRU, whose output is turned down so as not to drown them.
-        hidden = features + 0.2 * memory if self.small else memory
+        hidden = torch.cat([features, 0.5 * memory], dim=1) if self.small else memory
         return self.actor(hidden), self.critic(hidden).squeeze(1), memory  # (N, A), (N,)
 
 
@@ -243,7 +242,14 @@ def returns_and_advantages(
     return discounted_sums(rewards, masks, gamma), advantages
 
 
-def a3c_loss(rollout: Rollout, args: argparse.Namespace) -> tuple[Tensor, dict[str, float]]:
+def falling(start: float, step: int, halved_at: int) -> float:
+    """Half of `start` at step `halved_at`, a third at twice that, and so on."""
+    return start / (1 + step / halved_at) if halved_at else start
+
+
+def a3c_loss(
+    rollout: Rollout, args: argparse.Namespace, step: int = 0
+) -> tuple[Tensor, dict[str, float]]:
     """Summed over time and averaged over environments. Also returns what is worth logging."""
     logits, values, actions, rewards, masks, cut_values, last_value = rollout
     returns, advantages = returns_and_advantages(
@@ -254,8 +260,8 @@ def a3c_loss(rollout: Rollout, args: argparse.Namespace) -> tuple[Tensor, dict[s
     entropy = -(log_policy.exp() * log_policy).sum(dim=-1)
     actor_loss = -advantages * log_probability
     critic_loss = 0.5 * (returns - values).square()
-    loss = actor_loss + args.critic_loss_coefficient * critic_loss
-    loss = (loss - args.entropy_loss_coefficient * entropy).sum(dim=0).mean()
+    bonus = falling(args.entropy_loss_coefficient, step, args.entropy_halved_at) * entropy
+    loss = (actor_loss + args.critic_loss_coefficient * critic_loss - bonus).sum(dim=0).mean()
     return loss, {"loss": loss.item(), "entropy": entropy.mean().item()}
 
 
@@ -287,8 +293,9 @@ def work(
             rollout, observation, memory, episodes = collect_rollout(
                 local, envs, observation, memory, args, rng
             )
-            loss, logged = a3c_loss(rollout, args)
+            loss, logged = a3c_loss(rollout, args, parent.step)
             lr = learning_rate_at(parent.step, args.lr, args.total_steps, args.anneal_lr)
+            lr = falling(lr, parent.step, args.lr_halved_at)
             update(local, optimizer, loss, lr, args.max_grad_norm)
             parent.report(args.num_envs * args.num_steps, episodes, {**logged, "lr": lr})
 
@@ -321,7 +328,7 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
         if isinstance(env, AtariGames) and shared.small and run.step == 0:
             shared.mean_frame.copy_(torch.from_numpy(env.mean_frame(run.seed)))
         shared.share_memory()
-        optimizer = SharedAdam(shared.parameters(), (0.9, args.beta2), args.optimizer_eps)
+        optimizer = SharedAdam(shared.parameters(), (args.beta1, args.beta2), args.optimizer_eps)
         if not args.eval_every:
             env.close()  # it may hold something that a worker needs
 

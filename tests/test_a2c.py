@@ -58,6 +58,18 @@ def test_the_entropy_bonus_evens_the_policy_out_and_the_gradient_is_clipped():
     assert layer.bias.tolist() == pytest.approx([1 - 0.5 / 2**0.5, 0.5 / 2**0.5])
 
 
+def test_the_entropy_bonus_falls_with_the_step():
+    def pull(step):
+        layer, zeros = torch.nn.Linear(1, 2), torch.zeros(1, 1)
+        layer.bias.data = tensor([1.0, 0])
+        rollout = a2c.Rollout(layer(zeros)[None], zeros, zeros.long(), *[zeros] * 3, zeros[0])
+        args = a2c.parse_args(["--entropy-halved-at", "50"])
+        a2c.update(layer, torch.optim.SGD(layer.parameters(), 1), rollout, args, step)
+        return layer.bias[1].item()
+
+    assert pull(0) == pytest.approx(4 * pull(150)) and pull(0) > 0
+
+
 def test_the_classic_network_starts_orthogonal():
     weight = a2c.ActorCritic(4).trunk[2].weight.flatten(1)
     assert torch.allclose(weight @ weight.T, 2 * torch.eye(64), atol=1e-4)

@@ -128,6 +128,8 @@ def test_discrete_loss_is_summed_over_time():
     assert loss.item() == pytest.approx(2 * (2 * math.log(2) + 0.25 * 4 - 0.01 * math.log(2)))
     loss.backward()
     assert values.grad.flatten().tolist() == [-1, -1]
+    later, _ = discrete.a3c_loss(rollout, discrete.parse_args(["--entropy-halved-at", "50"]), 150)
+    assert (later - loss).item() == pytest.approx(2 * 0.0075 * math.log(2), rel=1e-3)
 
 
 @both
@@ -172,7 +174,7 @@ def test_atari_rewards_are_clipped_and_lives_end_returns_on_request(scripted, fl
 
 def test_a_worker_learns_catch_from_pixels(catch):
     args = discrete.parse_args("--env Pong --preset fast --num-steps 2 --gamma 0.9".split())
-    shared, parent = discrete.ActorCritic([4, 42, 42], 3, "tiny"), StandInParent(16_000)
+    shared, parent = discrete.ActorCritic([4, 42, 42], 3, "small"), StandInParent(16_000)
     shared.mean_frame.fill_(40)
     discrete.work(parent, args, shared, SharedAdam(shared.parameters()))
     args.eval_episodes = 50

@@ -40,12 +40,12 @@ def test_an_unknown_ingredient_is_refused_with_the_choices(capsys):
 
 @linux
 def test_a_run_becomes_a_row_and_a_failure_is_shown(monkeypatch, capsys):
-    brief = ablate.Without("--num-envs 2 --total-steps 64 --max-episode-steps 10")
+    brief = ablate.Without("--num-envs 2 --total-steps 60 --max-episode-steps 10")
     runs = {"brief": brief, "broken": ablate.Without("--num-envs 0")}
     monkeypatch.setitem(ablate.INGREDIENTS, "a2c_atari", runs)
     before = (ROOT / "a2c_atari.py").read_text(), os.sched_getaffinity(0)
     assert ablate.main(["a2c_atari"]) == 1
     *_, good, bad = capsys.readouterr().out.splitlines()
-    assert good.startswith("| brief |") and good.endswith("| 64 | 0.0 |")
+    assert good.startswith("| brief |") and good.endswith("| 60 | 0.0 |")
     assert bad.startswith("| broken | failed: ") and "--num-envs" in bad
     assert ((ROOT / "a2c_atari.py").read_text(), os.sched_getaffinity(0)) == before

@@ -4,12 +4,13 @@ import importlib
 
 import pytest
 import torch
-from helpers import SCRIPTS, load, train
+from helpers import SCRIPTS, load, same, train
 
+import a2c_atari
+import a3c_discrete
 import ddqn_atari
 
 each = pytest.mark.parametrize("script", SCRIPTS[:3])
-halving = pytest.mark.parametrize("script", ["ddqn_atari", "a2c_atari"])
 
 
 @each
@@ -29,15 +30,26 @@ def test_a_spot_counts_once_in_its_row_and_once_in_its_column():
     assert sums.tolist() == [[0] * 14, rows + columns]
 
 
-@halving
-def test_the_learning_rate_falls_to_a_half_then_a_third(script):
-    lr_at = importlib.import_module(script).learning_rate_at
-    no_annealing = () if script == "ddqn_atari" else (1, False)
-    assert [lr_at(step, 6, *no_annealing, 50) for step in (0, 50, 100)] == [6, 3, 2]
-    assert lr_at(100, 6, *no_annealing, 0) == 6
+def test_a_falling_value_goes_to_a_half_then_a_third():
+    def ddqn_falling(start, step, halved_at):
+        return ddqn_atari.learning_rate_at(step, start, halved_at)
+
+    for falling in ddqn_falling, a2c_atari.falling, a3c_discrete.falling:
+        assert [falling(6, step, 50) for step in (0, 50, 100)] == [6, 3, 2]
+        assert falling(6, 100, 0) == 6
 
 
-@halving
+@pytest.mark.parametrize("script", ["a2c_atari", "a3c_discrete"])
+def test_training_follows_the_falling_entropy_bonus(script, catch):
+    def weights(folder, halved_at):
+        return train(script, folder, "--entropy-halved-at", halved_at)["model"]
+
+    constant = weights("constant", 0)
+    assert same(weights("imperceptible", 1e15), constant)
+    assert not same(weights("falling", 1), constant)
+
+
+@each
 def test_training_follows_the_falling_learning_rate(script, catch):
     def moved(folder, halved_at):
         flags = "--env", "Pong", "--lr-halved-at", halved_at

@@ -86,7 +86,7 @@ TRAPS = {
         Trap("the actor moves the critic", "a2c::loss_terms_and_their_gradients",
              "advantage.detach()", "advantage"),
         Trap("entropy is punished", "a2c::the_entropy_bonus_evens_the_policy_out_and_the_gradient_is_clipped",
-             "- args.entropy_loss_coefficient", "+ args.entropy_loss_coefficient"),
+             "- falling(args.entropy_loss_coefficient", "+ falling(args.entropy_loss_coefficient"),
     ],
     "a3c_discrete.py": both_a3c([
         Trap("one filter over two episodes", "a3c::returns_do_not_cross_an_episodes_end",

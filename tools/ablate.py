@@ -30,7 +30,7 @@ class Without(NamedTuple):
 
 NETWORK = {
     "nothing": Without(),
-    "the tiny network": Without("--network nature"),
+    "the smaller network": Without("--network nature"),
     "MotionConv": Without(edits=(("MotionConv(4,", "nn.Conv2d(4,"),)),
     "the mean frame": Without(
         edits=(('args.network != "nature" and run.step == 0', "False"), ("= 16.0,", "= 255.0,"))
@@ -53,7 +53,11 @@ INGREDIENTS = {
         "the fall of the lr": Without("--lr-halved-at 0"),
         "the low epsilon": Without("--eps-min 0.1"),
     },
-    "a2c_atari": NETWORK | {"the high, falling lr": Without("--lr 7e-4 --lr-halved-at 0")},
+    "a2c_atari": NETWORK
+    | {
+        "the high, falling lr": Without("--lr 7e-4 --lr-halved-at 0"),
+        "the high, falling bonus": Without("--entropy-loss-coefficient 0.01 --entropy-halved-at 0"),
+    },
 }
 
 
