@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from common.ids import atari_game
@@ -112,6 +113,8 @@ def draw(groups: Groups, x_axis: str, y_axis: str, window: int) -> Figure:
             axes.plot(x, median, color=colour, label=name, marker="." if len(x) < 10 else "")
             axes.fill_between(x, least, most, color=colour, alpha=0.2, linewidth=0)
         axes.set(title=task, xlabel=x_axis, ylabel=y_axis)
+        if x_axis == "steps":  # 200k, since six-digit labels run into each other
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small")
     return figure
