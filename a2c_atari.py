@@ -43,12 +43,12 @@ from common.step import Episode, seed_for
 from common.viewer import print_scores, watch
 
 SCRIPT = "a2c_atari"
-FRAME_SIZE = {"nature": 84, "small": 42}
+FRAME_SIZE = {"nature": 84, "small": 42, "motion": 42}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "classic": {},  # the defaults below
     "fast": {
-        "network": "small",
+        "network": "motion",
         "entropy_loss_coefficient": 0.02,
         "entropy_halved_at": 200_000,
         "lr": 1e-3,
@@ -117,8 +117,9 @@ class ActorCritic(nn.Module):
             )
         else:  # given the game's mean frame, it sees what moves, and at a high contrast
             self.scale, features, value_gain = 16.0, 128, 0.1
+            first_layer = MotionConv if network == "motion" else nn.Conv2d
             self.trunk = nn.Sequential(
-                MotionConv(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
+                first_layer(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
                 nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (N, 32, 9, 9)
                 nn.Flatten(), nn.Linear(2592, features), nn.LayerNorm(features), nn.ReLU(),
             )

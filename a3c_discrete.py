@@ -49,12 +49,14 @@ SCRIPT = "a3c_discrete"
 SCREENS: dict[str, dict[str, Any]] = {
     "deep": {"size": 80, "stack": 1, "crop": True},
     "small": {"size": 42, "stack": 4},
+    "motion": {"size": 42, "stack": 4},
 }
+MEMORY_SIZE = {"deep": 256, "small": 128, "motion": 64}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "classic": {},  # the defaults below
     "fast": {
-        "network": "small",
+        "network": "motion",
         "processes": cpu_count(),
         "num_envs": 16,
         "num_steps": 5,
@@ -119,7 +121,7 @@ class ActorCritic(nn.Module):
 
     def __init__(self, shape: Sequence[int], num_actions: int, network: str = "deep") -> None:
         super().__init__()
-        self.pixels, self.small = len(shape) == 3, network == "small"
+        self.pixels, self.kind, self.memory_size = len(shape) == 3, network, MEMORY_SIZE[network]
         # fmt: off
         if not self.pixels:
             features = 128
@@ -127,7 +129,7 @@ class ActorCritic(nn.Module):
                 nn.Linear(shape[0], features), nn.ReLU(),
                 nn.Linear(features, features), nn.LayerNorm(features), nn.ReLU(),
             )
-        elif not self.small:
+        elif network == "deep":
             self.scale, features = 255.0, 800
             self.encoder = nn.Sequential(
                 nn.Conv2d(1, 32, 3, stride=2, padding=1), nn.ELU(),  # (N, 32, 40, 40)
@@ -138,16 +140,16 @@ class ActorCritic(nn.Module):
             )
         else:  # given the game's mean frame, it sees what moves, and at a high contrast
             self.scale, features = 16.0, 128
+            first_layer = MotionConv if network == "motion" else nn.Conv2d
             self.encoder = nn.Sequential(
-                MotionConv(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
+                first_layer(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
                 nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (N, 32, 9, 9)
                 nn.Flatten(), nn.Linear(2592, features), nn.LayerNorm(features), nn.ReLU(),
             )
         # fmt: on
         self.register_buffer("mean_frame", torch.zeros(tuple(shape[1:])))
-        self.memory_size = 64 if self.small else 256
         self.gru = nn.GRUCell(features, self.memory_size)
-        hidden = features + self.memory_size if self.small else self.memory_size
+        hidden = features + self.memory_size if network == "motion" else self.memory_size
         self.actor = nn.Linear(hidden, num_actions)
         self.critic = nn.Linear(hidden, 1)
         for head, gain in (self.actor, 0.01), (self.critic, 0.1):  # pi starts uniform, V near 0
@@ -162,7 +164,12 @@ class ActorCritic(nn.Module):
         features = self.encoder(observation)
         memory = self.gru(features, memory)  # (N, memory_size)
         # Reflexes take a path round the GRU, whose output is turned down so as not to drown them.
-        hidden = torch.cat([features, 0.5 * memory], dim=1) if self.small else memory
+        if self.kind == "motion":
+            hidden = torch.cat([features, 0.5 * memory], dim=1)
+        elif self.kind == "small":
+            hidden = features + 0.2 * memory
+        else:
+            hidden = memory
         return self.actor(hidden), self.critic(hidden).squeeze(1), memory  # (N, A), (N,)
 
 
@@ -325,7 +332,7 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
 
     with closing(make_envs(args, 1, make_env, training=False)) as env:  # to measure and evaluate
         shared = ActorCritic(env.spaces["observation"], env.spaces["actions"], args.network)
-        if isinstance(env, AtariGames) and shared.small and run.step == 0:
+        if isinstance(env, AtariGames) and args.network != "deep" and run.step == 0:
             shared.mean_frame.copy_(torch.from_numpy(env.mean_frame(run.seed)))
         shared.share_memory()
         optimizer = SharedAdam(shared.parameters(), (args.beta1, args.beta2), args.optimizer_eps)

@@ -31,7 +31,6 @@ class Without(NamedTuple):
 NETWORK = {
     "nothing": Without(),
     "the smaller network": Without("--network nature"),
-    "MotionConv": Without(edits=(("MotionConv(4,", "nn.Conv2d(4,"),)),
     "the mean frame": Without(
         edits=(('args.network != "nature" and run.step == 0', "False"), ("= 16.0,", "= 255.0,"))
     ),
@@ -40,6 +39,7 @@ NETWORK = {
 INGREDIENTS = {
     "ddqn_atari": NETWORK
     | {
+        "MotionConv": Without(edits=(("MotionConv(4,", "nn.Conv2d(4,"),)),
         "RowAndColumnSums": Without(
             edits=(("RowAndColumnSums(), nn.Linear(384,", "nn.Flatten(), nn.Linear(1152,"),)
         ),
@@ -55,6 +55,7 @@ INGREDIENTS = {
     },
     "a2c_atari": NETWORK
     | {
+        "MotionConv": Without("--network small"),
         "the high, falling lr": Without("--lr 7e-4 --lr-halved-at 0"),
         "the high, falling bonus": Without("--entropy-loss-coefficient 0.01 --entropy-halved-at 0"),
     },
