@@ -174,7 +174,7 @@ def test_atari_rewards_are_clipped_and_lives_end_returns_on_request(scripted, fl
 
 def test_a_worker_learns_catch_from_pixels(catch):
     args = discrete.parse_args("--env Pong --preset fast --num-steps 2 --gamma 0.9".split())
-    shared, parent = discrete.ActorCritic([4, 42, 42], 3, "small"), StandInParent(16_000)
+    shared, parent = discrete.ActorCritic([4, 42, 42], 3, "motion"), StandInParent(16_000)
     shared.mean_frame.fill_(40)
     discrete.work(parent, args, shared, SharedAdam(shared.parameters()))
     args.eval_episodes = 50
@@ -187,6 +187,7 @@ def test_two_workers_learn_to_remember(script, capsys):
     env = ["--env", "toy_envs:Recall-v0"]
     kwargs = '{"continuous": true}' if script is continuous else "{}"
     flags = "--processes 2 --num-envs 16 --num-steps 6 --lr 2e-3 --total-steps 20000".split()
+    flags += ["--anneal-lr"]  # at so high a rate the last weights may be caught in a brief relapse
     train(script.SCRIPT, "run", *env, "--env-kwargs", kwargs, *flags)
     assert (
         scores(script.SCRIPT, "run/latest.pt", capsys, *env, "--eval-episodes", 100)["mean"] > 0.85

@@ -124,5 +124,5 @@ def test_the_pretrained_agents_are_small_and_play_well(script, capsys):
         "model",
     }
     pong = script in SCRIPTS[:3]
-    flags = ["--eval-episodes", 1, "--max-episode-steps", 1000] if pong else []
+    flags = ["--eval-episodes", 3, "--max-episode-steps", 1000] if pong else []
     assert scores(script, path, capsys, *flags)["mean"] > (0 if pong else -300)

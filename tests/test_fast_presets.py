@@ -4,7 +4,7 @@ import importlib
 
 import pytest
 import torch
-from helpers import SCRIPTS, load, same, train
+from helpers import SCRIPTS, column, load, same, train
 
 import a2c_atari
 import a3c_discrete
@@ -58,6 +58,15 @@ def test_training_follows_the_falling_learning_rate(script, catch):
         return sum((end[name] - start[name]).abs().sum() for name in start)
 
     assert 0 < moved("falling", 1) < moved("constant", 0) / 2
+
+
+@pytest.mark.parametrize("script", ["a2c_atari", "a3c_discrete"])
+def test_annealing_multiplies_the_falling_learning_rate(script, catch):
+    train(script, "run", "--lr", 1e-3, "--lr-halved-at", 48, "--anneal-lr")
+    *_, start, end = [0, *column("run/progress.csv", "step")]  # the last row is a mean over these
+    steps = torch.arange(start, end, 8)
+    expected = (1e-3 * (1 - steps / 96) / (1 + steps / 48)).mean().item()
+    assert column("run/progress.csv", "lr")[-1] == pytest.approx(expected, rel=1e-5)
 
 
 @each
