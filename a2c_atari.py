@@ -48,7 +48,7 @@ FRAME_SIZE = {"nature": 84, "small": 42, "motion": 42}
 PRESETS: dict[str, dict[str, Any]] = {
     "classic": {},  # the defaults below
     "fast": {
-        "network": "motion",
+        "network": "small",
         "entropy_loss_coefficient": 0.02,
         "entropy_halved_at": 200_000,
         "lr": 1e-3,

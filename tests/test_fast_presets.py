@@ -22,6 +22,13 @@ def test_what_stands_still_is_seen_at_a_fifth_and_what_moves_in_full(script):
     assert conv(frames).flatten().tolist() == pytest.approx([50 / 5 + 1, 15 + 1])
 
 
+def test_a2cs_motion_network_is_its_small_one_with_still_things_dimmed():
+    small, motion = (a2c_atari.ActorCritic(3, name) for name in ("small", "motion"))
+    motion.load_state_dict(small.state_dict())
+    still = torch.randint(50, (2, 1, 42, 42), dtype=torch.uint8).repeat(1, 4, 1, 1)
+    torch.testing.assert_close(motion(5 * still), small(still), atol=1e-4, rtol=0)
+
+
 def test_a_spot_counts_once_in_its_row_and_once_in_its_column():
     maps = torch.zeros(2, 2, 3, 4)
     maps[1, 0, 2, 1], maps[1, 0, 2, 3], maps[1, 1, 0, 1] = 1, 10, 100

@@ -55,7 +55,6 @@ INGREDIENTS = {
     },
     "a2c_atari": NETWORK
     | {
-        "MotionConv": Without("--network small"),
         "the high, falling lr": Without("--lr 7e-4 --lr-halved-at 0"),
         "the high, falling bonus": Without("--entropy-loss-coefficient 0.01 --entropy-halved-at 0"),
     },
