@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 from helpers import tiny
 
+import a2c_atari
+import a3c_discrete
+import ddqn_atari
 from tools import benchmark
 from tools.benchmark import Trained
 
@@ -53,3 +56,18 @@ def test_games_reports_the_last_fifty_after_twenty_minutes(monkeypatch, capsys):
     monkeypatch.setattr(benchmark, "train_and_evaluate", train_and_evaluate)
     assert benchmark.main(["games"]) == 0
     assert capsys.readouterr().out.count("| 1 | 20.0 | 1,000 | 74.5 | 3.0 |") == 6
+
+
+def test_limits_has_a_row_for_every_network_of_every_script(monkeypatch, capsys):
+    monkeypatch.setattr(benchmark, "EPISODE_STEPS_HELD", [1000])
+    assert benchmark.main(["limits", "--seconds", "0"]) == 0
+    out = capsys.readouterr().out
+    networks = {
+        "ddqn_atari": ddqn_atari.FRAME_SIZE,
+        "a2c_atari": a2c_atari.FRAME_SIZE,
+        "a3c_discrete": a3c_discrete.SCREENS,
+    }
+    for script, names in networks.items():
+        for name in names:
+            assert out.count(f"| `{script}` {name}, forward and back |") == 1
+    assert "| Pong emulation |" in out and "| episode replay holding 1,000, windows |" in out

@@ -33,6 +33,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 ATARI = ["ddqn_atari", "a2c_atari", "a3c_discrete"]
 PEER_STEPS_TO_WIN = {"A2C": 6.7e6, "DQN": 1.22e6}  # until Pong's mean is +18, by rl-trained-agents
+EPISODE_STEPS_HELD = 10**3, 10**6
 MEMORY_RUNS = {  # the steps of the short run, which fill its replay memory, and its flags
     "ddqn_atari": (6_000, "--env Pong --preset fast --num-envs 8 --buffer-size 4000 --burnin 1000"),
     "a2c_atari": (4_000, "--env Pong --preset fast --num-envs 8"),
@@ -168,10 +169,10 @@ def limits(args: argparse.Namespace) -> None:
 
     def report(name: str, batch: int, work: Callable[[], object]) -> None:
         work()
-        start, calls = time.perf_counter(), 0
-        while (took := time.perf_counter() - start) < args.seconds / 15:
+        start, calls, took = time.perf_counter(), 0, 0.0
+        while not calls or took < args.seconds / 15:
             work()
-            calls += 1
+            calls, took = calls + 1, time.perf_counter() - start
         row(name, batch, f"{took / calls * 1e3:.2f}", f"{calls * batch / took:,.0f}")
 
     def passes(name: str, batch: int, network: torch.nn.Module, *inputs: torch.Tensor) -> None:
@@ -192,6 +193,7 @@ def limits(args: argparse.Namespace) -> None:
     report("Pong emulation", 16, lambda: games.step(rng.integers(6, size=16)))
     for name, size in ddqn_atari.FRAME_SIZE.items():
         passes(f"`ddqn_atari` {name}", 32, ddqn_atari.QNetwork(6, name), frames(32, 4, size, size))
+    for name, size in a2c_atari.FRAME_SIZE.items():
         passes(f"`a2c_atari` {name}", 16, a2c_atari.ActorCritic(6, name), frames(16, 4, size, size))
     for name, screen in a3c_discrete.SCREENS.items():
         batch, shape = 1 if name == "deep" else 16, [screen["stack"], *[screen["size"]] * 2]
@@ -204,7 +206,7 @@ def limits(args: argparse.Namespace) -> None:
         "`rdpg` actor", 512, rdpg.Actor(3, 1, 64), torch.randn(16, 32, 3), torch.randn(16, 32, 1)
     )
     replay, seen, flags = EpisodeReplay(10**6, 3, 1), np.ones((1, 3)), np.array([[False], [True]])
-    for held in 10**3, 10**6:
+    for held in EPISODE_STEPS_HELD:
         while len(replay) < held:
             ended = flags[int(len(replay) % 200 == 199)]
             replay.add(seen, seen[:, :1], Step(seen, seen[0], ended, ended, ended, seen, []))
