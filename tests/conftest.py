@@ -1,4 +1,5 @@
 import functools
+import multiprocessing
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, one a core
@@ -13,6 +14,15 @@ from common import atari
 pytest.register_assert_rewrite("helpers")
 import helpers  # noqa: E402
 
+multiprocessing.set_forkserver_preload(
+    ["pytest", "torch._dynamo", "matplotlib.figure", "scipy.signal", "gymnasium", "ale_py", "cv2"]
+)
+
+
+def start_workers_by(monkeypatch, method):
+    context = multiprocessing.get_context(method)
+    monkeypatch.setattr(torch.multiprocessing, "get_context", lambda _: context)
+
 
 def use_emulator(monkeypatch, emulator):
     monkeypatch.setattr(atari, "AtariVectorEnv", emulator)
@@ -24,6 +34,16 @@ def use_emulator(monkeypatch, emulator):
 def scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def quick_workers(request, monkeypatch):
+    """Fork A3C's workers from a server that has imported torch, unless the test wants a spawn.
+
+    Their arguments are still pickled and the script is still imported afresh, in a tenth the time.
+    """
+    if "spawn" not in request.keywords and "forkserver" in multiprocessing.get_all_start_methods():
+        start_workers_by(monkeypatch, "forkserver")
 
 
 @pytest.fixture

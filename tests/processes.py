@@ -15,15 +15,12 @@ import helpers
 import pytest
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["pytest", "torch._dynamo", "matplotlib.figure", "scipy.signal", "gymnasium", "ale_py"]
-)
 
 
-def child(script, argv, log, folder, file_limit):
+def child(script, argv, log, folder, file_limit, workers):
     import resource
 
-    from conftest import use_emulator
+    from conftest import start_workers_by, use_emulator
     from fake_atari import Catch
 
     os.setsid()
@@ -31,7 +28,9 @@ def child(script, argv, log, folder, file_limit):
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the server may have started with some blocked
     use_emulator(pytest.MonkeyPatch(), Catch)
+    start_workers_by(pytest.MonkeyPatch(), workers)
     if file_limit:  # once the run has started, writes past this size fail as on a full disk
         from common.run import Run
 
@@ -52,10 +51,12 @@ def wait_for(condition, seconds=120):
 
 
 class Launched:
-    def __init__(self, script, *argv, file_limit=None):
+    """`workers="fork"` saves seconds, for a test that is not about the workers' lives."""
+
+    def __init__(self, script, *argv, file_limit=None, workers="spawn"):
         self.log = Path("stderr.txt").resolve()
         self.log.write_text("")
-        arguments = script, argv, self.log, Path.cwd(), file_limit
+        arguments = script, argv, self.log, Path.cwd(), file_limit, workers
         self.process = CONTEXT.Process(target=child, args=arguments)
         self.process.start()
         self.pid = self.process.pid
@@ -68,6 +69,7 @@ class Launched:
             os.killpg(self.pid, signal.SIGKILL)
         self.process.kill()
         self.process.join()
+        wait_for(lambda: not self.in_group(b"python"))  # a forked worker holds the folder's lock
 
     def until(self, condition):
         wait_for(lambda: condition() or not self.process.is_alive())
@@ -81,11 +83,14 @@ class Launched:
         return self.log.read_text()
 
     def workers(self):
-        """The living spawned processes in its group."""
+        return self.in_group(b"spawn_main")
+
+    def in_group(self, word):
+        """The living processes in its group that have this in their command line."""
         found = []
         for folder in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
                 in_group = os.getpgid(int(folder.name)) == self.pid
-                if in_group and b"spawn_main" in (folder / "cmdline").read_bytes():
+                if in_group and word in (folder / "cmdline").read_bytes():
                     found.append(int(folder.name))
         return found

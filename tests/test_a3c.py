@@ -156,6 +156,7 @@ def watched_toy():
     return Toy()
 
 
+@pytest.mark.spawn
 def test_workers_are_spawned_with_one_thread(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     folder = continuous.train(continuous.parse_args(tiny("a3c_continuous")), watched_toy)

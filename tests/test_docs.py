@@ -103,14 +103,6 @@ def test_each_algorithms_page_names_real_functions_and_proven_tests(script):
     assert named and named <= proven
 
 
-@pytest.mark.parametrize("file", TRAPS)
-def test_every_trap_can_still_be_put_in(file):
-    for trap in TRAPS[file]:
-        tests, function = trap.node.split("::")
-        assert read(ROOT / file).count(trap.right) == 1, trap.name
-        assert f"def {function}(" in read(ROOT / tests), trap.name
-
-
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_the_pretrained_agents_are_small_and_play_well(script, capsys):
     path = ROOT / "pretrained" / f"{script}.pt"

@@ -56,13 +56,15 @@ def finish(script, *flags):
     ids=["ctrl-c", "hang-up", "term"],
 )
 def test_a_signal_saves_and_prints_how_to_resume(script, number, send, capsys):
-    with Launched(script, *endless(script)) as run:
+    workers = "spawn" if number == signal.SIGINT else "fork"
+    with Launched(script, *endless(script), workers=workers) as run:
         run.until(lambda: episodes_logged() > 3)
         assert main(script, *endless(script, "--resume")) == 2
         assert "a live run is using" in capsys.readouterr().err
         send(run.pid, number)
         assert run.exit_code(10) == 128 + number
         assert not run.workers() and "Traceback" not in run.stderr()
+        wait_for(lambda: not run.in_group(b"forkserver"), seconds=10)
     assert load("my run")["episodes"] > 3
     assert_logs_are_whole()
     command = shlex.split(run.stderr().splitlines()[-1].removeprefix("resume with: "))
@@ -126,7 +128,7 @@ def test_sigkill_at_20_random_moments_loses_nothing(script, catch):
     flags = endless(script, "--resume", "--save-every", 8, "--eval-every", 16, "--eval-episodes", 1)
     latest = Path("my run/latest.pt")
     for moment in range(20):
-        with Launched(script, *flags) as run:
+        with Launched(script, *flags, workers="fork") as run:
             if moment % 4 == 0:  # as it opens the folder, rather than once it is training
                 lock = Path("my run/.lock")
                 run.until(lambda lock=lock: lock.exists() and latest.exists())
@@ -142,7 +144,7 @@ def test_sigkill_at_20_random_moments_loses_nothing(script, catch):
 @pytest.mark.parametrize("limit", [700, 20_000], ids=["in-a-log", "in-a-checkpoint"])
 def test_a_full_disk_leaves_the_last_checkpoint(script, limit, catch):
     saves = "--save-every", 40 if limit > 1000 else 0
-    with Launched(script, *endless(script, *saves), file_limit=limit) as run:
+    with Launched(script, *endless(script, *saves), file_limit=limit, workers="fork") as run:
         assert run.exit_code() == 1
         assert "cannot write" in run.stderr() and "Traceback" not in run.stderr()
     assert load("my run")["step"] == saves[1]

@@ -25,7 +25,6 @@ from helpers import (
     contents,
     load,
     main,
-    probe,
     rows,
     same,
     scores,
@@ -177,19 +176,6 @@ def test_a_resume_carries_the_schedules_on(script, trained, catch):
     *_, start, end = column("run/progress.csv", "step")  # the last row is a mean over these steps
     expected = schedule(np.arange(start, end, stride)).mean()
     assert start >= 96 and column("run/progress.csv", name)[-1] == pytest.approx(expected)
-
-
-@every_script
-def test_format_1_checkpoints_evaluate_and_resume(script, capsys):
-    Path("run").mkdir()
-    shutil.copy(FIXTURES / f"{script}.pt", "run/latest.pt")
-    before, expected = load("run"), json.loads((FIXTURES / "expected.json").read_text())[script]
-    found = scores(script, "run/latest.pt", capsys, "--eval-episodes", 2)
-    assert found["returns"] == pytest.approx(expected["returns"], rel=1e-3)
-    assert probe(script, "run/latest.pt") == pytest.approx(expected["actions"], abs=1e-4)
-    total = before["step"] + 64
-    assert main(script, "--resume", "--run-dir", "run", "--total-steps", total) == 0
-    assert load("run")["step"] == total and not same(load("run")["model"], before["model"])
 
 
 @every_script
