@@ -31,16 +31,16 @@ os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 import numpy as np
 import torch
+from common.checkpoint import check_spaces, load_checkpoint, restore
+from common.cli import Parser, count, decay_rate, fraction, non_negative, positive, positive_count
+from common.run import Run
+from common.viewer import print_scores, watch
 from torch import Tensor, nn
 
 from common.atari import AtariGames
-from common.checkpoint import check_spaces, load_checkpoint, restore
-from common.cli import Parser, count, decay_rate, fraction, non_negative, positive, positive_count
 from common.errors import exit_code, say
 from common.machine import cpu_count, pick_device, tune_process
-from common.run import Run
 from common.step import Episode, seed_for
-from common.viewer import print_scores, watch
 
 SCRIPT = "a2c_atari"
 FRAME_SIZE = {"nature": 84, "small": 42, "motion": 42}

@@ -31,18 +31,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from common.checkpoint import check_spaces, load_checkpoint, restore
+from common.cli import Parser, fraction, non_negative, positive, positive_count
+from common.run import Run
+from common.viewer import print_scores, watch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from common.checkpoint import check_spaces, load_checkpoint, restore
-from common.cli import Parser, fraction, non_negative, positive, positive_count
 from common.envs import GymEnvs, MakeEnv, as_batch_of_one, to_bounds
 from common.errors import exit_code, say
 from common.machine import cpu_count, tune_process
-from common.run import Run
 from common.shared_adam import Adams, SharedAdam
 from common.step import Envs, Episode, seed_for
-from common.viewer import print_scores, watch
 from common.workers import Parent, Workers, check_portable
 
 SCRIPT = "a3c_continuous"

@@ -28,18 +28,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from common.checkpoint import check_spaces, load_checkpoint, restore
+from common.cli import Parser, count, fraction, non_negative, positive, positive_count
+from common.run import Run
+from common.viewer import print_scores, watch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from common.checkpoint import check_spaces, load_checkpoint, restore
-from common.cli import Parser, count, fraction, non_negative, positive, positive_count
 from common.envs import GymEnvs, MakeEnv, as_batch_of_one, to_bounds
 from common.episode_replay import EpisodeReplay, Sequences
 from common.errors import UsageError, exit_code, say
 from common.machine import pick_device, tune_process
-from common.run import Run
 from common.step import Envs, Episode, seed_for
-from common.viewer import print_scores, watch
 
 SCRIPT = "rdpg"
 State = tuple[Tensor, Tensor] | None  # an LSTM's; None is a fresh one

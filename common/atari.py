@@ -1,23 +1,22 @@
 """Atari games as the papers play them, on ale-py's threaded C++ vector environment."""
 
-import argparse
+import functools
 from typing import Any
 
 import numpy as np
 from ale_py import Action
 from ale_py.vector_env import AtariVectorEnv
 
-from common.errors import UsageError
-from common.ids import atari_game, make_by_id, refuse_actions
+from common.errors import UsageError, WrongTask
+from common.ids import atari_game
 from common.machine import cpu_count
 from common.step import LONGEST_EPISODE, Scoreboard, Step, seed_for
-from common.viewer import Viewer
 
 FRAMES_PER_STEP = 4
 
 
-class AtariGames:
-    """`num_envs` copies of the game `args.env`. Observations are (N, stack, size, size) uint8.
+class AtariBatch:
+    """`num_envs` copies of one game. Observations are (N, stack, size, size) uint8.
 
     A step repeats the action for four frames and shows the brighter of the last two, in grey.
     A game starts with up to 30 no-ops. A lost life is terminal, but the game goes on. Where there
@@ -27,63 +26,48 @@ class AtariGames:
 
     def __init__(
         self,
-        args: argparse.Namespace,
+        env_id: str,
         num_envs: int,
         size: int = 84,
         stack: int = 4,
         crop: bool = False,
-        longest: int = LONGEST_EPISODE,
         threads: int | None = None,
-        viewer: Viewer | None = None,
+        env_kwargs: dict[str, Any] | None = None,
+        max_episode_steps: int | None = None,
     ) -> None:
-        if not (game := atari_game(args.env)):
-            raise refuse_actions(args.env, make_by_id(args.env).action_space)
-        if args.env_kwargs:
+        if not (game := atari_game(env_id)):
+            raise WrongTask(f"{env_id!r} is not an Atari game, such as Pong or ALE/Breakout-v5")
+        if env_kwargs:
             raise UsageError("--env-kwargs is not for Atari: the id chooses all there is to choose")
         rom, sticky = game
-        self.longest = args.max_episode_steps or longest
-
-        def emulator(**screen: int) -> AtariVectorEnv:
-            # ALE's own life handling restarts the game, and its clipping loses the score.
-            return AtariVectorEnv(
-                rom,
-                num_envs,
-                num_threads=min(num_envs, threads or cpu_count()),
-                frameskip=FRAMES_PER_STEP,
-                repeat_action_probability=sticky,
-                max_num_frames_per_episode=2**31 - 1,
-                autoreset_mode="SameStep",
-                reward_clipping=False,
-                **screen,  # type: ignore[arg-type]
-            )
-
+        self.make_emulator = functools.partial(
+            AtariVectorEnv,
+            rom,
+            num_envs,
+            num_threads=min(num_envs, threads or cpu_count()),
+            frameskip=FRAMES_PER_STEP,
+            repeat_action_probability=sticky,
+            max_num_frames_per_episode=2**31 - 1,  # see `receive`
+            autoreset_mode="SameStep",
+            reward_clipping=False,  # it would lose the score
+        )
         # ALE cannot crop, so scale all 210 rows and keep those that were rows 35 to 195.
         top, height = (35 * size // 160, 210 * size // 160) if crop else (0, size)
         self.rows = slice(top, top + size)
-        self.emulator = emulator(img_height=height, img_width=size, stack_num=stack)
-        # Nor can it render, so a twin with the same seeds and actions plays along in colour.
-        self.viewer = viewer
-        if viewer:
-            self.twin = emulator(img_height=210, img_width=160, stack_num=1, grayscale=False)
+        self.emulator = self.make_emulator(img_height=height, img_width=size, stack_num=stack)
+        self.longest = max_episode_steps or LONGEST_EPISODE
 
         buttons = self.emulator.ale.get_action_set()
         self.fire = buttons.index(Action.FIRE) if Action.FIRE in buttons else None
         self.num_envs, self.num_actions = num_envs, len(buttons)
-        self.spaces: dict[str, Any] = {
-            "observation": [stack, size, size],
-            "actions": self.num_actions,
-        }
-        self.description = f"{args.env}: Atari {rom}, {FRAMES_PER_STEP} frames a step, " + (
-            f"sticky actions {sticky}" if sticky else "no sticky actions"
-        )
+        self.spaces: dict[str, Any] = {"observation": [stack, size, size], "actions": len(buttons)}
+        stickiness = f"sticky actions {sticky}" if sticky else "no sticky actions"
+        self.description = f"{env_id}: Atari {rom}, {FRAMES_PER_STEP} frames a step, {stickiness}"
 
     def reset(self, seed: int) -> np.ndarray:
         seeds = np.array([seed_for(seed, "game", i) for i in range(self.num_envs)])
         frames, info = self.emulator.reset(seed=seeds)
-        if self.viewer:
-            self.twin.reset(seed=seeds)
-        self.lives = info["lives"]
-        self.life_lost = np.zeros(self.num_envs, dtype=bool)
+        self.lives, self.life_lost = info["lives"], np.zeros(self.num_envs, dtype=bool)
         self.scoreboard = Scoreboard(self.num_envs)
         return frames[:, :, self.rows]
 
@@ -94,29 +78,22 @@ class AtariGames:
         if self.fire is not None:
             action = np.where(self.life_lost, self.fire, action)
         self.emulator.send(action)
-        if self.viewer:
-            self.twin.send(action)
 
     def receive(self) -> Step:
         frames, reward, game_over, _, info = self.emulator.recv()
-        observation = final_observation = frames[:, :, self.rows]
-        if self.viewer:
-            self.viewer.show_atari(self.twin.recv()[0][0, 0], observation[0, -1])
+        observation = final = frames[:, :, self.rows]
+        # Lives are counted here, since ALE's own handling restarts the game at each one.
         self.life_lost = (info["lives"] < self.lives) & ~game_over
         terminal = game_over | self.life_lost
-        # The time limit is kept here, since ALE's own leaves the last frame half drawn.
+        # So is the time limit, since ALE's own leaves the last frame half drawn.
         cut = (self.scoreboard.length + 1 >= self.longest) & ~game_over
         if cut.any():
             frames, info = self.emulator.reset(options={"reset_mask": cut})
             observation, self.life_lost = frames[:, :, self.rows], self.life_lost & ~cut
-            if self.viewer:
-                self.twin.reset(options={"reset_mask": cut})
         self.lives, restarted = info["lives"], game_over | cut
         episodes = self.scoreboard.add(reward, restarted, cut)
         reward, truncated = reward.astype(np.float32), cut & ~terminal
-        return Step(
-            observation, reward, terminal, truncated, restarted, final_observation, episodes
-        )
+        return Step(observation, reward, terminal, truncated, restarted, final, episodes)
 
     def step(self, action: np.ndarray) -> Step:
         self.send(action)

@@ -1,4 +1,4 @@
-"""What the machine has to offer: processors, memory and devices."""
+"""What the machine has to offer: processors and devices."""
 
 import contextlib
 import ctypes
@@ -35,21 +35,6 @@ def cpu_count() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     granted = int(os.environ.get("SLURM_CPUS_PER_TASK") or allowed or 1)
     return min([allowed or 1, granted, *read_limits("cpu.max")])
-
-
-def memory_bytes() -> tuple[float, float]:
-    """The RAM that this machine or container has, and how much is free; infinite if unknown."""
-    total = free = float("inf")
-    if hasattr(os, "sysconf"):
-        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    elif platform.system() == "Windows":
-        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size
-        ctypes.CDLL("kernel32").GlobalMemoryStatusEx(status)
-        total, free = status[1], status[2]
-    with contextlib.suppress(OSError, IndexError):
-        free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
-    total = min([total, *read_limits("memory.max", "memory.limit_in_bytes")])
-    return total, min(free, total)
 
 
 def pick_device(name: str) -> torch.device:

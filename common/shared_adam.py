@@ -28,19 +28,21 @@ class SharedAdam:
         # Shared as well: with a count of its own, each worker would correct for bias wrongly.
         self.steps = torch.zeros(len(self.weights)).share_memory_()
 
-    def step(self, gradients: Sequence[Tensor], lr: float) -> None:
-        # The fused kernel pairs entries by their place in memory, whatever the strides say.
-        gradients = [
-            grad if grad.stride() == weight.stride() else torch.empty_like(weight).copy_(grad)
-            for weight, grad in zip(self.weights, gradients, strict=True)
-        ]
+    def step(self, gradients: Sequence[Tensor | None], lr: float) -> None:
+        """Takes a gradient for each weight. One that is unused or frozen has None, and stays."""
+        moving = {}
+        for i, (weight, grad) in enumerate(zip(self.weights, gradients, strict=True)):
+            if grad is not None:
+                # The fused kernel pairs entries by their place in memory, whatever the strides say.
+                same_layout = grad.stride() == weight.stride()
+                moving[i] = grad if same_layout else torch.empty_like(weight).copy_(grad)
         adam(
-            self.weights,
-            gradients,
-            self.means,
-            self.squares,
+            [self.weights[i] for i in moving],
+            list(moving.values()),
+            [self.means[i] for i in moving],
+            [self.squares[i] for i in moving],
             max_exp_avg_sqs=[],
-            state_steps=list(self.steps),
+            state_steps=[self.steps[i] for i in moving],
             lr=lr,
             beta1=self.betas[0],
             beta2=self.betas[1],

@@ -1,6 +1,7 @@
-"""What a batch of environments gives back, be they Atari games or anything else."""
+"""What a batch of environments gives back, and what a training loop reports."""
 
 import hashlib
+import statistics
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -26,6 +27,14 @@ class Step(NamedTuple):
     episodes: list[Episode]  # those that just ended
 
 
+class Report(NamedTuple):
+    """What `learn` yields after each round of its loop."""
+
+    steps: int  # taken in this round, over all environments
+    episodes: list[Episode]  # those that ended in it
+    losses: dict[str, float]  # and any other number that is worth logging
+
+
 class Envs(Protocol):
     description: str
     spaces: dict[str, Any]  # plain data, so that a checkpoint can rebuild its network
@@ -49,6 +58,12 @@ class Scoreboard:
             episodes.append(Episode(float(self.score[i]), int(self.length[i]), bool(cut[i])))
             self.score[i] = self.length[i] = 0
         return episodes
+
+
+def averaged(rows: list[dict[str, float]]) -> dict[str, float]:
+    """The mean of each entry over the rows that have it."""
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return {key: statistics.fmean(row[key] for row in rows if key in row) for key in keys}
 
 
 def seed_for(seed: int, *purpose: str | int) -> int:

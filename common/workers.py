@@ -1,32 +1,16 @@
-"""A3C's worker processes: started by spawn, heard from after each rollout, never left behind."""
+"""A3C's worker processes, which report to the parent after each rollout."""
 
 import contextlib
-import math
-import multiprocessing
 import multiprocessing.connection
-import os
-import threading
-import time
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
 
-import gymnasium as gym
 import torch.multiprocessing
 from gymnasium.vector.utils import CloudpickleWrapper
 
-from common.errors import RunError, UsageError, describe
+from common.errors import RunError
 from common.machine import tune_process
-from common.run import Run
-from common.signals import leave_signals_to_parent, signals_blocked
-from common.step import Episode, seed_for
-
-GRACE_SECONDS = 3  # for a worker to finish its rollout once the run is interrupted
-
-
-class Report(NamedTuple):
-    steps: int
-    episodes: list[Episode]
-    losses: dict[str, float]
+from common.step import Episode, Report, seed_for
 
 
 class Parent:
@@ -42,98 +26,61 @@ class Parent:
         return self.packed.fn
 
     def report(self, steps: int, episodes: list[Episode], losses: dict[str, float]) -> None:
-        """Hand in a rollout's results. This waits only while the parent saves or evaluates."""
+        """Hand in a rollout's results, and hear the step over all workers and whether to go on."""
         self.pipe.send(Report(steps, episodes, losses))
         self.step, self.running = self.pipe.recv()
 
 
-def die_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+def report_to(parent: Parent, learning: Generator[Report, int | None, None]) -> None:
+    """Pass each report of `learn` to the parent, and send the parent's step back into `learn`."""
+    parent.report(*next(learning))
+    while parent.running:
+        parent.report(*learning.send(parent.step))
 
 
-def run_worker(work: Callable[..., None], parent: Parent, specs: Any, *shared: Any) -> None:
-    leave_signals_to_parent()
-    threading.Thread(target=die_with_parent, daemon=True).start()
+def serve(work: Callable[..., None], parent: Parent, *shared: Any) -> None:
     tune_process(threads=1)
-    gym.registry.update(specs.fn)
-    try:
+    with contextlib.suppress(KeyboardInterrupt, EOFError, ConnectionError):  # the parent is ending
         work(parent, *shared)
-    except Exception as error:
-        known = isinstance(error, RunError)
-        with contextlib.suppress(OSError):  # the parent may be gone
-            parent.pipe.send(
-                error if known else RunError(f"worker {parent.rank}: {describe(error)}")
-            )
 
 
-def check_portable(make_env: Any) -> None:
-    try:
-        CloudpickleWrapper(make_env).__getstate__()
-    except Exception as error:
-        raise UsageError(
-            f"make_env cannot be sent to a worker process. {describe(error)}"
-        ) from error
+class WorkerPool:
+    """Processes that each run `work(parent, *shared)`. Iterate for their reports as they come."""
 
-
-class Workers(contextlib.AbstractContextManager["Workers"]):
-    """Runs `work(parent, *shared)` in each process. Iterating gives their reports as they come."""
-
-    def __init__(self, run: Run, work: Callable[..., None], make_env: Any, *shared: Any) -> None:
-        self.run = run
+    def __init__(self) -> None:
+        self.step = 0
         self.processes: dict[Any, Any] = {}  # by the pipe that each reports on
+
+    def start(self, processes: int, seed: int, work: Any, make_env: Any, *shared: Any) -> None:
         context = torch.multiprocessing.get_context("spawn")  # ALE and OpenMP hang after a fork
-        # An id that a notebook registered would be unknown in a fresh process.
-        known = {name: spec for name, spec in gym.registry.items() if name == run.args.env}
-        specs = CloudpickleWrapper(known)  # type: ignore[arg-type]
-        try:
-            with signals_blocked():
-                for rank in range(run.args.processes):
-                    ours, theirs = context.Pipe()
-                    parent = Parent(theirs, rank, seed_for(run.seed, rank), run.step, make_env)
-                    arguments = (work, parent, specs, *shared)
-                    process = context.Process(
-                        target=run_worker, args=arguments, name=f"worker {rank}"
-                    )
-                    process.start()
-                    self.processes[ours] = process
-                    theirs.close()
-        except BaseException:
-            self.__exit__()
-            raise
+        for rank in range(processes):
+            ours, theirs = context.Pipe()
+            arguments = work, Parent(theirs, rank, seed_for(seed, rank), self.step, make_env)
+            process = context.Process(target=serve, args=arguments + shared, name=f"worker {rank}")
+            process.start()
+            self.processes[ours] = process
+            theirs.close()
 
     def __iter__(self) -> Iterator[Report]:
-        busy, deadline = list(self.processes), math.inf
-        while busy and time.monotonic() < deadline:
-            ready: list[Any] = multiprocessing.connection.wait(busy, timeout=0.2)
+        while True:
+            ready: list[Any] = multiprocessing.connection.wait(list(self.processes))
             for pipe in ready:
-                yield self.receive(pipe)
-                running = self.run.running
-                with contextlib.suppress(OSError):  # a dead worker shows at the next receive
-                    pipe.send((self.run.step, running))
-                if not running:
-                    busy.remove(pipe)
-            if self.run.interrupted:
-                deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
-        for pipe, process in self.processes.items():
-            if pipe not in busy:
-                process.join(1)  # time to close its environments
+                report = self.receive(pipe)
+                self.step += report.steps
+                yield report
+                pipe.send((self.step, True))
 
-    def receive(self, pipe: Any) -> Report:
+    def receive(self, pipe: Any) -> Any:
         try:
-            message: Report | RunError = pipe.recv()
+            return pipe.recv()
         except (EOFError, OSError):
             process = self.processes[pipe]
             process.join(1)
             code = process.exitcode or 0
             cause = f"killed by signal {-code}" if code < 0 else f"exit code {code}"
             raise RunError(f"{process.name} died ({cause})") from None
-        if isinstance(message, RunError):
-            raise message
-        return message
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         for pipe, process in self.processes.items():
             process.kill()
             process.join()

@@ -26,8 +26,8 @@ def start_workers_by(monkeypatch, method):
 
 def use_emulator(monkeypatch, emulator):
     monkeypatch.setattr(atari, "AtariVectorEnv", emulator)
-    brief = functools.partialmethod(atari.AtariGames.mean_frame, steps=100)
-    monkeypatch.setattr(atari.AtariGames, "mean_frame", brief)
+    brief = functools.partialmethod(atari.AtariBatch.mean_frame, steps=100)
+    monkeypatch.setattr(atari.AtariBatch, "mean_frame", brief)
 
 
 @pytest.fixture(autouse=True)

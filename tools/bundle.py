@@ -1,5 +1,6 @@
 """Write a script, and just the parts of common/ that it needs, as one file.
 
+python tools/bundle.py ddqn_atari.py --bare -o mine.py
 python tools/bundle.py ddqn_atari.py -o my_ddqn.py
 """
 
@@ -7,128 +8,202 @@ import argparse
 import ast
 import re
 import sys
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from tools.linker import ROOT, Linker, refuse_clashes
+from tools.preamble import DISTRIBUTIONS, header, import_block, required_modules  # noqa: F401
+from tools.source import (
+    Import,
+    Source,
+    bound_name,
+    defined_by,
+    in_common,  # noqa: F401
+    names,
+    needed_to_define,
+    sets_environment,
+)
+
 SCRIPTS = ["a2c_atari", "a3c_continuous", "a3c_discrete", "ddqn_atari", "rdpg"]
-DISTRIBUTIONS = {"ale_py": "ale-py", "cv2": "opencv-python-headless"}  # others: the module's name
-Import = ast.Import | ast.ImportFrom
-
-
-class Source:
-    """A Python file as its top-level statements, each with the comments and gap above it."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, text = path, path.read_text(encoding="utf-8")
-        lines, tree = text.splitlines(keepends=True), ast.parse(text)
-        self.doc = ast.get_docstring(tree) or ""
-        self.imports: list[Import] = []
-        self.statements: dict[ast.stmt, str] = {}
-        for before, node in zip(tree.body, tree.body[1:], strict=False):
-            if isinstance(node, Import):
-                self.imports.append(node)
-            else:
-                self.statements[node] = "".join(lines[before.end_lineno : node.end_lineno])
-
-
-def in_common(node: Import) -> str:
-    """The path of the module in common/ that this imports from, or nothing."""
-    module = (node.module or "") if isinstance(node, ast.ImportFrom) else ""
-    return module.replace(".", "/") + ".py" if module.startswith("common.") else ""
+MARK = "# ---- Running it"  # the line between a script's two halves
+IMPORT_BY_NAME = r"[\w.]*import\w*\('common\b"  # importlib.import_module, or __import__
+Parts = dict[Source, list[ast.stmt]]
 
 
 def add_dependencies(source: Source, found: dict[str, Source]) -> None:
     """Add the modules that `source` needs, each after those that it needs in turn."""
-    for path in filter(None, map(in_common, source.imports)):
-        if path not in found:
-            module = Source(ROOT / path)
-            add_dependencies(module, found)
-            found[path] = module
+    linker = Linker()
+    linker.take_for(source, names(source.tree))
+    for module in linker.order:
+        found.setdefault(module.path.relative_to(ROOT).as_posix(), module)
 
 
-def names(node: ast.AST) -> set[str]:
-    return {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
+def refuse_what_would_be_missing(script: Source, nodes: Iterable[ast.stmt]) -> None:
+    """A bundle holds common/ and nothing else from beside the script."""
+    for node in (node for statement in nodes for node in ast.walk(statement)):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            raise script.refusal(node, "cannot bundle a relative import. Start it with common")
+        if isinstance(node, ast.Call) and re.match(IMPORT_BY_NAME, ast.unparse(node)):
+            raise script.refusal(node, "cannot bundle this import. Use: from common... import")
+        for module in set(required_modules(node) if isinstance(node, Import) else []) - {"common"}:
+            folders = script.path.parent, ROOT
+            if any([*f.glob(f"{module}.py"), *f.glob(f"{module}/*.py")] for f in folders):
+                problem = f"the bundle would not run without {module}. Paste in what it needs"
+                raise script.refusal(node, problem)
 
 
-def defined_by(node: ast.stmt) -> set[str]:
-    if isinstance(node, ast.FunctionDef | ast.ClassDef):
-        return {node.name}
-    if isinstance(node, ast.Assign):
-        return names(node.targets[0])
-    return names(node.target) if isinstance(node, ast.AnnAssign | ast.AugAssign) else set()
+def code_of(source: Source, nodes: list[ast.stmt]) -> str:
+    """The statements as they were written, two blank lines from a definition."""
+    code, after_definition = "", False
+    for node in nodes:
+        text, is_definition = source.statements[node], hasattr(node, "decorator_list")
+        gap = "\n\n" if is_definition or after_definition else "\n" * text.startswith("\n")
+        code, after_definition = code + gap + text.lstrip("\n"), is_definition
+    return code.strip("\n")
 
 
-def sets_environment(node: ast.stmt) -> bool:
-    return ast.unparse(node).startswith("os.environ")
+def sections(parts: Parts) -> list[str]:
+    """Each module's statements, under the first line of its docstring."""
+    blocks = []
+    for module, nodes in parts.items():
+        if nodes:
+            title = (module.doc or module.path.name).splitlines()[0]
+            blocks.append(f"# --- {title}\n{code_of(module, nodes)}")
+    return blocks
 
 
-def import_block(sources: list[Source], used: set[str], settings: str) -> str:
-    """The standard library's imports, `settings` for the others to find, then those others."""
-    wanted: dict[tuple[bool, bool, str], set[str]] = defaultdict(set)
-    for node in (node for source in sources for node in source.imports if not in_common(node)):
-        for alias in node.names:
-            if (alias.asname or alias.name.split(".")[0]) in used:
-                module = getattr(node, "module", alias.name)
-                foreign = module.split(".")[0] not in sys.stdlib_module_names
-                wanted[foreign, isinstance(node, ast.ImportFrom), module].add(ast.unparse(alias))
-    groups = ["", ""]
-    for (foreign, is_from, module), aliases in sorted(wanted.items()):
-        groups[foreign] += f"from {module} " * is_from + f"import {', '.join(sorted(aliases))}\n"
-    return f"{groups[0]}{settings}\n{groups[1]}"
+def assemble(script: Source, docstring: str, parts: Parts, blocks: list[str]) -> str:
+    """The whole file. `parts` has every statement that the blocks hold."""
+    refuse_what_would_be_missing(script, [*script.imports, *parts[script]])
+    refuse_clashes(parts, script)
+    settings = [node for node in script.statements if is_setting(script, node)]
+    used = set().union(*(names(node) for nodes in [*parts.values(), settings] for node in nodes))
+    imported = {bound_name(alias) for node in script.imports for alias in node.names}
+    used |= imported - names(script.tree)  # imported for what importing does, such as to register
+    imports = import_block(list(parts), used, "".join(script.statements[n] for n in settings))
+    gap = "\n\n" if re.match(r"(#.*\n)*(class|def|@)", blocks[0]) else "\n"
+    code = f"{docstring}\n{imports}{gap}" + "\n\n\n".join(blocks) + "\n"
+    return header(code, script) + code
 
 
-def required_modules(node: ast.AST) -> Iterator[str]:
-    """What the code imports anywhere, save where it is ready for an ImportError."""
-    if isinstance(node, Import):
-        yield getattr(node, "module", node.names[0].name).split(".")[0]
-    elif not (isinstance(node, ast.Try) and "except ImportError" in ast.unparse(node)):
-        for child in ast.iter_child_nodes(node):
-            yield from required_modules(child)
+def is_setting(script: Source, node: ast.stmt) -> bool:
+    """Whether this sets an environment variable that a later import is meant to see."""
+    return sets_environment(node) and any(node.lineno < later.lineno for later in script.imports)
 
 
-def header(code: str) -> str:
-    """The PEP 723 block that lets `uv run` or `pipx run` install the dependencies."""
-    needed = {DISTRIBUTIONS.get(module, module) for module in required_modules(ast.parse(code))}
-    requirements = (ROOT / "requirements.txt").read_text(encoding="utf-8").split()
-    listed = [f'  "{line}",' for line in requirements if re.split(r"[<>=]", line)[0] in needed]
-    lines = ["/// script", 'requires-python = ">=3.11"', "dependencies = [", *listed, "]", "///"]
-    notice = re.findall(r"Copyright .*", (ROOT / "LICENSE").read_text(encoding="utf-8"))[0]
-    return "".join(f"# {line}\n" for line in lines) + f"\n# {notice}. MIT License.\n"
+def renamed_docstring(script: Source, file_name: str) -> str:
+    without_bundling = re.sub(r"\n\nAs one file: .*", "", script.docstring)
+    return without_bundling.replace(script.path.name, file_name)
 
 
 def bundle(script: Source, file_name: str) -> str:
-    modules: dict[str, Source] = {}
-    add_dependencies(script, modules)
-    used = set().union(*map(names, script.statements))
-    spare = [node for module in modules.values() for node in module.statements]
-    kept: set[ast.stmt] = set()
-    while needed := [node for node in spare if node not in kept and defined_by(node) & used]:
-        kept.update(needed)
-        used = used.union(*map(names, needed))
+    """The plumbing, then the script: all that the script does, in one file."""
+    linker = Linker()
+    unguarded = r"""(?m)^if __name__ == ["']__main__["']:"""
+    guarded = 'if __name__ == "__main__" and not in_notebook(globals()):'
+    text, guards = re.subn(unguarded, guarded, script.text)
+    text, lookups = re.subn(r"(?m)^__getattr__ = harness\.old_script_names\(.*", "", text)
+    script = Source(script.path, text)
 
-    sections, owners = (
-        [],
-        dict.fromkeys(set().union(*map(defined_by, script.statements)), "the script"),
-    )
-    for path, module in modules.items():
-        for name in (name for node in kept & module.statements.keys() for name in defined_by(node)):
-            if owners.setdefault(name, path) != path:
-                raise ValueError(f"{name} is defined in both {path} and {owners[name]}. Rename one")
-        if code := "".join(text for node, text in module.statements.items() if node in kept):
-            sections.append(f"\n\n# --- {module.doc.splitlines()[0]}\n{code}")
+    own = [node for node in script.statements if not is_setting(script, node)]
+    linker.take_for(script, names(script.tree))
+    if guards:
+        linker.take("in_notebook")
+    if lookups and (found := re.search(r'(?m)^SCRIPT = "(\w+)"', text)):
+        for old, new in linker.common.table("SCRIPT_NAMES").get(found[1], {}).items():
+            if not any(old in defined_by(node) for node in own):
+                linker.take_as(old, new)
 
-    doc = re.sub(r"\n\nAs one file: .*", "", script.doc).replace(script.path.name, file_name)
-    settings = "".join(text for node, text in script.statements.items() if sets_environment(node))
-    body = [
-        f'"""{doc}\n\nPlumbing comes first. To skip it, search for THE ALGORITHM.\n"""\n\n',
-        import_block([*modules.values(), script], used, settings),
-        *sections,
-        f"\n\n# {'=' * 41} THE ALGORITHM {'=' * 42}\n",
-        *(text for node, text in script.statements.items() if not sets_environment(node)),
-    ]
-    return header("".join(body)) + "".join(body)
+    note = '\n\nPlumbing comes first. To skip it, search for THE ALGORITHM.\n"""\n'
+    docstring = re.sub(r'\s*"""\s*$', note, renamed_docstring(script, file_name))
+    parts = linker.parts()
+    algorithm = f"# {'=' * 41} THE ALGORITHM {'=' * 42}\n\n{code_of(script, own)}"
+    return assemble(script, docstring, parts | {script: own}, [*sections(parts), algorithm])
+
+
+def upper_half(script: Source) -> list[ast.stmt]:
+    marks = [i for i, line in enumerate(script.text.split("\n"), 1) if line.startswith(MARK)]
+    if not marks:
+        raise ValueError(f"{script.path} has no line '{MARK}' to show where the algorithm ends")
+    above = [node for node in script.statements if node.lineno < marks[0]]
+    below = [node for node in script.statements if node.lineno > marks[0]]
+    only_below = set().union(*map(defined_by, below)) - set().union(*map(defined_by, above))
+    for node in above:
+        for use in (use for use in ast.walk(node) if isinstance(use, ast.Name)):
+            if use.id in only_below and use.id not in local_names(node):
+                raise script.refusal(use, f"{use.id} is defined below '{MARK}'. Move it above")
+    return [node for node in above if not is_setting(script, node)]
+
+
+def local_names(node: ast.stmt) -> set[str]:
+    arguments = {inner.arg for inner in ast.walk(node) if isinstance(inner, ast.arg)}
+    inner_names = (inner for inner in ast.walk(node) if isinstance(inner, ast.Name))
+    return arguments | {name.id for name in inner_names if isinstance(name.ctx, ast.Store)}
+
+
+def short_main(script: Source, defined: set[str]) -> Source:
+    """The text of bare_main.py, with the `train` that suits the script."""
+    text = (ROOT / "tools" / "bare_main.py").read_text(encoding="utf-8")
+    has_workers = "work" in defined
+    unwanted = "train" if has_workers else "train_with_workers"
+    text = re.sub(rf"(?s)def {unwanted}\(.*?\n\n\n", "", text)
+    if has_workers:
+        text = text.replace("train_with_workers", "train").replace("device=True", "device=False")
+    stand_ins = re.findall(r"from a3c_continuous import (.*)", text)[0]
+    if missing := sorted(set(stand_ins.split(", ")) - {"work"} - defined):
+        raise ValueError(f"{script.path} must define {', '.join(missing)} above '{MARK}'")
+    text = re.sub(r"from a3c_continuous .*", "from __future__ import annotations", text)
+    return Source(ROOT / "tools" / "bare_main.py", text)
+
+
+def without_harness_flags(script: Source, file_name: str, flags: set[str]) -> str:
+    """The docstring, whose commands a bare file can run."""
+    lines = []
+    for line in renamed_docstring(script, file_name).splitlines(keepends=True):
+        if line.lstrip().startswith("python "):
+            if " --eval " in line:
+                continue
+            line = re.sub(r"--run-dir \S+", "--save agent.pt", line)
+            for flag in flags:
+                line = re.sub(rf" {flag}(?![\w-])( [^-\s]\S*)?", "", line)
+        lines.append(line)
+    return "".join(lines)
+
+
+def hoisted(parts: Parts, algorithm: list[ast.stmt]) -> set[ast.stmt]:
+    """What must stand before the algorithm after all, such as a class that it derives from."""
+    everything = [*algorithm, *(node for nodes in parts.values() for node in nodes)]
+    needed = set().union(*map(needed_to_define, algorithm))
+    early: set[ast.stmt] = set()
+    while found := [node for node in everything if node not in early and defined_by(node) & needed]:
+        early.update(found)
+        needed = needed.union(*map(names, found))
+    return early - set(algorithm)
+
+
+def bare(script: Source, file_name: str) -> str:
+    """The algorithm, then the parts of the core that it uses, then a short main."""
+    linker, algorithm = Linker(), upper_half(script)
+    ending = short_main(script, set().union(*map(defined_by, algorithm)))
+    linker.take_for(script, set().union(*map(names, algorithm)))
+    linker.take_for(ending, names(ending.tree))
+
+    harness_flags = set(re.findall(r'add\("(--[\w-]+)', linker.common.homes["Parser"].text))
+    for node in (node for node in algorithm if "PRESETS" in defined_by(node)):
+        for setting in (flag[2:].replace("-", "_") for flag in harness_flags):
+            line = rf'(?m)^ +"{setting}": [\w.]+,\n'
+            script.statements[node] = re.sub(line, "", script.statements[node])
+
+    core = linker.parts()
+    early = hoisted(core, algorithm)
+    before = {module: [n for n in nodes if n in early] for module, nodes in core.items()}
+    after = {module: [n for n in nodes if n not in early] for module, nodes in core.items()}
+    plumbing = f"# {'=' * 19} The algorithm ends above. What follows is plumbing. {'=' * 20}"
+    blocks = [*sections(before), code_of(script, algorithm), plumbing]
+    blocks += sections(after | {ending: list(ending.statements)})
+    parts = core | {script: algorithm, ending: list(ending.statements)}
+    return assemble(script, without_harness_flags(script, file_name, harness_flags), parts, blocks)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -139,6 +214,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("script", type=Path, help=f"one of {', '.join(SCRIPTS)}, or your own copy")
     parser.add_argument("-o", "--out", type=Path, required=True, help="the file to write")
+    parser.add_argument("--bare", action="store_true", help="no run folder, resume or evaluation")
     parser.add_argument("--force", action="store_true", help="replace that file if it differs")
     return parser
 
@@ -151,7 +227,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise ValueError(f"there is no script {args.script}. Choose from {', '.join(SCRIPTS)}")
         if args.out.resolve() == path.resolve():
             raise ValueError(f"{args.out} is the script itself. Choose another name")
-        text = bundle(Source(path), args.out.name)
+        text = (bare if args.bare else bundle)(Source(path), args.out.name)
         if args.out.exists() and not args.force and args.out.read_bytes() != text.encode():
             raise ValueError(f"{args.out} exists and may hold your changes. --force replaces it")
         args.out.write_bytes(text.encode())

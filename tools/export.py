@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from common.checkpoint import KEYS, load_checkpoint, save_checkpoint
-from common.errors import UsageError, exit_code
+from common.errors import UsageError
+from common.harness.checkpoint import KEYS, load_checkpoint, save_checkpoint
+from common.harness.exits import exit_code
 
 
 def make_parser() -> argparse.ArgumentParser:

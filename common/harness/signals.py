@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from multiprocessing import resource_tracker
 
-from common.errors import Terminated
+from common.harness.exits import Terminated
 
 STOP_SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)

@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import csv
 import importlib.metadata
+import io
 import json
 import platform
 import re
@@ -11,8 +13,8 @@ import time
 from pathlib import Path
 from typing import IO, Any
 
-from common.checkpoint import load_checkpoint, write_atomically
 from common.errors import RunError, UsageError
+from common.harness.checkpoint import load_checkpoint, write_atomically
 
 RUN_FILES = ("latest.pt", "best.pt", "config.json", "monitor.csv", "progress.csv", "eval.csv")
 
@@ -71,20 +73,27 @@ def lock_folder(folder: Path) -> IO[bytes]:
     return file
 
 
+def csv_line(cells: list[str]) -> str:
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(cells)
+    return line.getvalue()
+
+
 class Table:
     """A CSV log with a `step` column. Opening it drops any row that the checkpoint has not seen."""
 
     def __init__(self, path: Path, columns: list[str], step: int, preamble: str = "") -> None:
-        self.path, self.columns = path, columns
-        self.head = (preamble + ",".join(columns)).split("\n")
-        self.rows: list[str] = []
+        self.path, self.columns = path, list(columns)
+        self.preamble = preamble.splitlines()
+        self.rows: list[str] = []  # read, and not yet written back
+        self.waiting: list[dict[str, float]] = []  # appended, and not yet written
         if not (step and path.exists()):
             return
         try:
             *lines, _torn = path.read_text(encoding="utf-8-sig").split("\n")
-            start = 1 + bool(preamble)
-            self.head, self.columns = lines[:start], lines[start - 1].split(",")
-            for line in filter(None, lines[start:]):
+            header = len(self.preamble)
+            self.preamble, self.columns = lines[:header], next(csv.reader([lines[header]]))
+            for line in filter(None, lines[header + 1 :]):
                 cells = dict(zip(self.columns, line.split(","), strict=True))
                 self.rows += [line] if int(cells["step"]) <= step else []
             if not set(columns[:4]) <= set(self.columns):
@@ -93,17 +102,35 @@ class Table:
             raise UsageError(f"{path} has been edited. Restore it or move it away") from None
 
     def start(self) -> None:
-        write_atomically(self.path, "\n".join([*self.head, *self.rows, ""]).encode())
+        self.rewrite(self.columns, self.rows)
         self.rows = []
 
-    def append(self, row: dict[str, float]) -> None:
+    def rewrite(self, columns: list[str], rows: list[str]) -> None:
+        lines = [*self.preamble, csv_line(columns), *rows, ""]
+        write_atomically(self.path, "\n".join(lines).encode())
+        self.columns = columns
+
+    def add_columns(self, new: list[str]) -> None:
+        """Earlier rows get empty cells."""
+        with self.path.open("a+", encoding="utf-8-sig") as file:  # refused while Excel has it
+            file.seek(0)
+            rows = file.read().splitlines()[len(self.preamble) + 1 :]
+        self.rewrite([*self.columns, *new], [row + "," * len(new) for row in rows if row])
+
+    def line(self, row: dict[str, float]) -> str:
         values = [row.get(name, "") for name in self.columns]
-        cells = [f"{value:.8g}" if isinstance(value, float) else str(value) for value in values]
-        self.rows.append(",".join(cells))
+        return ",".join(f"{x:.8g}" if isinstance(x, float) else str(x) for x in values) + "\n"
+
+    def append(self, row: dict[str, float]) -> None:
+        """Write a row. A name that is new becomes a column."""
+        self.waiting.append(row)
+        logged = dict.fromkeys(name for waiting in self.waiting for name in waiting)
         try:
+            if new := [name for name in logged if name not in self.columns]:
+                self.add_columns(new)
             with self.path.open("ab") as file:
-                file.write("\n".join([*self.rows, ""]).encode())
-            self.rows = []
+                file.write("".join(map(self.line, self.waiting)).encode())
+            self.waiting = []
         except PermissionError:
             pass  # Excel locks a file while it shows it, so the rows wait for the next one
         except OSError as error:

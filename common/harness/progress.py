@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from common.checkpoint import write_atomically
-from common.errors import NotFiniteError, RunError, say
-from common.folder import Table
+from common.errors import NotFiniteError, RunError
+from common.harness.checkpoint import write_atomically
+from common.harness.exits import say
+from common.harness.folder import Table
 
 RETURN_COLUMNS = ["return_mean", "return_median", "return_min", "return_max"]
 PROGRESS_COLUMNS = ["step", "seconds", "steps_per_second", "episodes", *RETURN_COLUMNS]
@@ -47,6 +48,9 @@ class Progress:
 
     def log(self, values: dict[str, float], step: int) -> None:
         for name, value in values.items():
+            if name in ("step", "seconds"):  # a resume and the plots go by these
+                raise RunError(f"progress.csv has its own column {name!r}. Log under another name")
+            value = value.item() if hasattr(value, "item") else value  # a tensor's graph is let go
             if not math.isfinite(value):
                 raise NotFiniteError(
                     f"NaN or infinity in {name} at step {step}. Lower the learning rate"

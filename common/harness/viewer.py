@@ -14,7 +14,8 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from common.errors import RunError, UsageError, say
+from common.errors import RunError, UsageError
+from common.harness.exits import say
 from common.step import Episode
 
 GIF_FRAMES = 300  # a GIF is held in memory until it is written, so it has to be short

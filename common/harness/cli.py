@@ -1,21 +1,20 @@
-"""The flags that all five scripts share, and how flags, presets and saved settings combine."""
+"""The flags of a run and of `--eval`, and how they combine with saved settings."""
 
 import argparse
 import difflib
-import json
-import math
 import re
 import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from common.checkpoint import load_checkpoint
 from common.errors import UsageError
-from common.ids import MADE_BY_USER
+from common.flags import FlagParser, count, positive, positive_count, real
+from common.harness.advice import MADE_BY_USER
+from common.harness.checkpoint import load_checkpoint
 
 # Settings that belong to one invocation, and so are never taken from a checkpoint.
 NEVER_SAVED = {"run_dir", "resume", "max_minutes", "eval", "video", "render"}
@@ -23,39 +22,6 @@ FREE_ON_RESUME = NEVER_SAVED | {"total_steps", "target_return", "device", "proce
 FREE_ON_RESUME |= {"save_every", "save_freq", "print_freq", "tensorboard"}
 FREE_ON_RESUME |= {"eval_every", "eval_episodes"}
 FREE_ON_EVAL = FREE_ON_RESUME | {"env", "env_kwargs", "seed", "max_episode_steps"}
-
-
-def number(wanted: str, allowed: Callable[[float], bool], whole: bool = False) -> Any:
-    """An argparse type for finite numbers in a range. Whole ones may be written as 1e6."""
-
-    def parse(text: str) -> float:
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not math.isfinite(value) or not allowed(value) or (whole and value % 1):
-            raise argparse.ArgumentTypeError(f"needs {wanted}, not {text!r}")
-        return (int(text) if text.isdecimal() else int(value)) if whole else value
-
-    return parse
-
-
-count = number("a whole number, 0 or more", lambda x: x >= 0, whole=True)
-positive_count = number("a whole number, 1 or more", lambda x: x >= 1, whole=True)
-real = number("a finite number", lambda x: True)
-positive = number("a number above 0", lambda x: x > 0)
-non_negative = number("a number, 0 or more", lambda x: x >= 0)
-fraction = number("a number from 0 to 1", lambda x: 0 <= x <= 1)
-decay_rate = number("a number from 0 to below 1", lambda x: 0 <= x < 1)
-
-
-def json_object(text: str) -> dict[str, Any]:
-    try:
-        return {**json.loads(text)}
-    except (ValueError, TypeError):
-        raise argparse.ArgumentTypeError(
-            f"needs a JSON object such as '{{\"g\": 9.81}}', not {text!r}"
-        ) from None
 
 
 def launch_command(script: str) -> list[str]:
@@ -81,8 +47,8 @@ def resume_command(args: argparse.Namespace, folder: Path) -> str:
     return f"your own program, and these arguments: {quoted}" if mine else quoted
 
 
-class Parser(argparse.ArgumentParser):
-    """An argument parser that starts with the shared flags. `parse` returns the run's settings."""
+class Parser(FlagParser):
+    """Adds the flags of the harness. `aliases` gives one of the shared flags a second spelling."""
 
     def __init__(
         self,
@@ -92,33 +58,17 @@ class Parser(argparse.ArgumentParser):
         device: bool = True,
         aliases: dict[str, str] | None = None,
     ) -> None:
-        program = " ".join(launch_command(script))
+        super().__init__(doc, presets, device)
+        self.script, self.prog = script, " ".join(launch_command(script))
+        self.usage = "%(prog)s [--env ID] [--preset NAME] [--eval CHECKPOINT] [flags]"
         examples = re.findall(r"^ +python \S+( .*)", doc or "", re.MULTILINE)
-        super().__init__(
-            prog=program,
-            usage="%(prog)s [--env ID] [--preset NAME] [--eval CHECKPOINT] [flags]",
-            description=(doc or script).splitlines()[0],
-            epilog="\n".join(["examples:", *(f"    {program}{flags}" for flags in examples)]),
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,
-        )
-        self.script, self.presets = script, presets
+        self.epilog = "\n".join(["examples:", *(f"    {self.prog}{flags}" for flags in examples)])
+        self.formatter_class = argparse.RawDescriptionHelpFormatter
 
         def add(flag: str, help: str, **options: Any) -> None:
-            spellings = [flag, aliases[flag]] if aliases and flag in aliases else [flag]
-            group.add_argument(*spellings, help=help, **options)
+            group.add_argument(flag, help=help, **options)
 
-        group = self.add_argument_group("task")
-        add("--env", "a Gymnasium id; module:Id imports the module first", metavar="ID")
-        add("--env-kwargs", "passed to a non-Atari environment", type=json_object, metavar="JSON")
-        add("--max-episode-steps", "cut episodes at this length", type=positive_count)
-        add("--preset", "a table of defaults; explicit flags win", choices=list(presets))
-        add("--seed", "seeds every random stream", type=count, default=1)
-        if device:
-            devices = ["auto", "cpu", "cuda", "mps"]
-            add("--device", "auto is CUDA if present, else CPU", choices=devices, default="auto")
-        group = self.add_argument_group("stopping (each saves, and the run can be resumed)")
-        add("--total-steps", "over all environments, from the run's start", type=positive_count)
+        group = self.add_argument_group("stopping early (each saves, and the run can be resumed)")
         add("--max-minutes", "wall time of this invocation", type=positive)
         add("--target-return", "mean of the last 20 training episodes", type=real)
         group = self.add_argument_group("run folder")
@@ -132,9 +82,9 @@ class Parser(argparse.ArgumentParser):
         add("--eval-episodes", "whole episodes to play", type=positive_count, default=10)
         add("--video", "with --eval: write an .mp4 or a short .gif", metavar="FILE")
         add("--render", "with --eval: play in a window", action="store_true")
-
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See --help")
+        for flag, alias in (aliases or {}).items():
+            self._option_string_actions[alias] = self._option_string_actions[flag]
+            self._option_string_actions[flag].option_strings += [alias]  # type: ignore[operator]
 
     def format_help(self) -> str:
         """Give each flag its default, and its value in each preset that has another."""
@@ -143,7 +93,7 @@ class Parser(argparse.ArgumentParser):
             shown = [f"default: {value}" for value in values] + [
                 f"{name}: {preset[action.dest]}"
                 for name, preset in self.presets.items()
-                if action.dest in preset
+                if preset.get(action.dest) is not None
             ]
             action.help = f"{action.help} ({'; '.join(shown)})" if shown else action.help
             if action.type and not action.metavar:
@@ -152,14 +102,16 @@ class Parser(argparse.ArgumentParser):
 
     def given(self, argv: Sequence[str] | None) -> dict[str, Any]:
         """Only the settings that the command line spells out."""
-        blank = argparse.Namespace(**dict.fromkeys(vars(self.parse_args([])), ...))
-        parsed, unknown = self.parse_known_args(argv, blank)
-        if unknown:
+        if unknown := self.parse_known_args(argv)[1]:
             near = difflib.get_close_matches(unknown[0], self._option_string_actions, n=1)
             self.error(
                 f"unknown argument {unknown[0]}" + (f" (nearest: {near[0]})" if near else "")
             )
-        return {name: value for name, value in vars(parsed).items() if value is not ...}
+        return super().given(argv)
+
+    def flag(self, name: str) -> str:
+        """The flag that gives this setting."""
+        return next(action.option_strings[0] for action in self._actions if action.dest == name)
 
     def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
         """Defaults, then the preset or a checkpoint's saved settings, then the explicit flags."""
@@ -190,12 +142,13 @@ class Parser(argparse.ArgumentParser):
                 f"{path} names an environment that imports a module. "
                 f"If you trust it, give it yourself: --env {saved['env']}"
             )
-        for name in sorted(given.keys() & saved.keys() - free):
-            if saved[name] not in (given[name], MADE_BY_USER):
+        trained = vars(self.parse_args([])) | saved  # a setting that it lacks had its default
+        for name in sorted(given.keys() - free):
+            if trained[name] not in (given[name], MADE_BY_USER):
                 if checkpoint["step"] == 0 and "resume" in given:
                     return {}  # it failed at once, so this is a correction and not a clash
                 raise UsageError(
-                    f"{path} was trained with --{name.replace('_', '-')} {saved[name]}, "
+                    f"{path} was trained with {self.flag(name)} {trained[name]}, "
                     f"not {given[name]}. Leave that flag out, or start a new run"
                 )
         if checkpoint.get("on_target") and given.get("total_steps", 0) > saved["total_steps"]:

@@ -7,23 +7,25 @@ import json
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
-from common.checkpoint import (
+from common.errors import NotFiniteError, UsageError
+from common.harness.advice import MADE_BY_USER
+from common.harness.checkpoint import (
     Stateful,
     check_spaces,
     load_checkpoint,
     restore,
     save_checkpoint,
 )
-from common.cli import resume_command
-from common.errors import NotFiniteError, UsageError, say
-from common.folder import (
+from common.harness.cli import resume_command
+from common.harness.exits import say
+from common.harness.folder import (
     Table,
     checkpoint_to_resume,
     lock_folder,
@@ -31,23 +33,24 @@ from common.folder import (
     new_folder_name,
     write_config,
 )
-from common.ids import MADE_BY_USER
-from common.machine import memory_bytes
-from common.progress import PROGRESS_COLUMNS, Progress, draw_curve
-from common.signals import StopFlag
-from common.step import Envs, Episode, seed_for
+from common.harness.memory import memory_bytes
+from common.harness.progress import PROGRESS_COLUMNS, Progress, draw_curve
+from common.harness.signals import StopFlag
+from common.harness.task import Task
+from common.step import Envs, Episode, Report, seed_for
 
 RECENT_EPISODES = 20
 SECONDS_BETWEEN_REPORTS = 5
 
 
-class Run:
-    """A new Run only looks at its folder. `with run.open(...)` writes it, and saves on leaving."""
+class Run(Task):
+    """A new Run only looks at its folder. `start` writes it, and leaving the `with` block saves."""
 
     def __init__(self, args: argparse.Namespace, make_env: object = None) -> None:
         if make_env:
             args = argparse.Namespace(**vars(args) | {"env": MADE_BY_USER})
-        self.args, self.launched = args, time.monotonic()
+        super().__init__(args, make_env)
+        self.launched = time.monotonic()
         self.folder = Path(args.run_dir) if args.run_dir else new_folder_name(args)
         if args.tensorboard and not importlib.util.find_spec("tensorboard"):
             raise UsageError("--tensorboard needs an extra: pip install tensorboard")
@@ -62,6 +65,12 @@ class Run:
             say(f"{self.folder} finished at step {self.step}. A larger --total-steps extends it")
         elif self.on_target:
             say(f"{self.folder} met --target-return. Raise it, or drop it and raise --total-steps")
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self.callback(torch.set_num_threads, self.callers_threads)
+        torch.manual_seed(self.seed)  # an environment may draw from it as it is made
+        return self
 
     def read_folder(self) -> None:
         self.saved = checkpoint_to_resume(self.folder, self.args)
@@ -91,8 +100,25 @@ class Run:
                 f"the replay memory, and --total-steps is {self.args.total_steps}"
             )
 
+    def start(self, envs: Envs, agent: NamedTuple) -> None:
+        """Open the folder. Each field of `agent` is saved; the first, which acts, as "model"."""
+        (_, model), *others = agent._asdict().items()
+        self.enter_context(self.open(envs, model=model, **dict(others)))
+
+    def follow(
+        self, reports: Iterable[Report], report_every: int | None = None
+    ) -> Iterator[Report]:
+        """Keep the books on each report and pass it on, until the run is to stop."""
+        stops_itself = getattr(reports, "run", None) is self  # workers hand in their last rollouts
+        reports = iter(reports)
+        while (stops_itself or self.running) and (report := next(reports, None)):
+            self.log(**report.losses)
+            self.advance(report.steps, report.episodes)
+            yield report
+            self.report_and_save(report_every)
+
     @contextlib.contextmanager
-    def open(self, envs: Envs, columns: Sequence[str], **parts: Stateful) -> Iterator[None]:
+    def open(self, envs: Envs, columns: Sequence[str] = (), **parts: Stateful) -> Iterator[None]:
         """Train within this. `parts` go into each checkpoint, and are restored on a resume."""
         self.spaces, self.parts = envs.spaces, parts
         with lock_folder(self.folder), self.stop.catching_signals():

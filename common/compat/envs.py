@@ -1,0 +1,61 @@
+"""For old programs: a batch of Gymnasium environments that takes the whole `args`."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from common.envs import GymBatch, MakeEnv, position_entries
+from common.errors import NotFiniteError, RunError, UsageError
+from common.harness.task import advice_on_wrong_task, call_env, unchecked_maker
+from common.harness.viewer import Viewer
+
+
+def visible_entries(env: gym.Env, name: str, hide_velocity: bool) -> np.ndarray:
+    if not env.observation_space.is_np_flattenable:
+        raise UsageError(f"{name} has observations of no fixed size. Wrap it to give a Box")
+    if hide_velocity:
+        return position_entries(env)
+    return np.arange(gym.spaces.flatdim(env.observation_space))
+
+
+class GymEnvs(GymBatch):
+    def __init__(
+        self,
+        args: argparse.Namespace,
+        num_envs: int,
+        actions: type[gym.Space],
+        make_env: MakeEnv | None = None,
+        training: bool = True,
+        viewer: Viewer | None = None,
+    ) -> None:
+        self.viewer, options = viewer, {}
+        if viewer:
+            viewer.prepare(unchecked_maker(args, None)(), args.env)
+            options["render_mode"] = "human" if viewer.window else "rgb_array"
+        make, limit = unchecked_maker(args, make_env, **options), args.max_episode_steps
+        visible = position_entries if getattr(args, "hide_velocity", False) else None
+        with advice_on_wrong_task(args.env, make):
+            super().__init__(args.env, num_envs, actions, make, None, limit, training, visible)
+
+    def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return call_env(self.name, method, *args, **kwargs)
+        except RunError as error:
+            if isinstance(error.__cause__, NotFiniteError):  # the batch's own check
+                raise error.__cause__ from None
+            raise
+
+    def restart(self, env: gym.Env, seed: int | None = None) -> Any:
+        return self.call(super().restart, env, seed)
+
+    def act(self, env: gym.Env, action: Any) -> Any:
+        result = self.call(super().act, env, action)
+        if self.viewer and not self.viewer.window and env is self.envs[0]:
+            self.viewer.record(self.call(env.render))
+        return result
+
+    def close(self) -> None:
+        self.call(super().close)

@@ -1,0 +1,24 @@
+"""How much memory there is, for checking that a replay memory fits before it is filled."""
+
+import contextlib
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+from common.machine import read_limits
+
+
+def memory_bytes() -> tuple[float, float]:
+    """The RAM that this machine or container has, and how much is free; infinite if unknown."""
+    total = free = float("inf")
+    if hasattr(os, "sysconf"):
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    elif platform.system() == "Windows":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size
+        ctypes.CDLL("kernel32").GlobalMemoryStatusEx(status)
+        total, free = status[1], status[2]
+    with contextlib.suppress(OSError, IndexError):
+        free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+    total = min([total, *read_limits("memory.max", "memory.limit_in_bytes")])
+    return total, min(free, total)
