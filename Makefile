@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
 
-.PHONY: demo test lint traps test-slurm
+.PHONY: demo test lint check-source traps test-slurm
 
 # Train until the agent wins Pong, then film a game. If interrupted, it goes on where it was.
 demo: .venv/.installed
@@ -13,8 +13,12 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest --numprocesses 2
 
-# Put each classic mistake in, and see its test fail.
-traps: .venv/.installed-dev
+# What depends on the source's very text: the traps and ablations apply, and the sizes hold.
+check-source: .venv/.installed-dev
+	$(BIN)/python -m pytest tests/source_checks.py
+
+# Put each classic mistake in, and see its test fail for that reason.
+traps: check-source
 	$(BIN)/python tests/traps.py
 
 # Needs root and Debian's Slurm: see tests/slurm_check.py.

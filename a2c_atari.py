@@ -15,14 +15,15 @@ learning rate. `--preset fast` uses a small network, and lets the rate and the e
 
 Shapes: T steps in a rollout, N games, A actions.
 
-As one file: python tools/bundle.py a2c_atari.py -o my_a2c.py
+As one file: python tools/bundle.py a2c_atari.py --bare -o my_a2c.py
 """
 
 import argparse
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,16 +32,21 @@ os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 import numpy as np
 import torch
-from common.checkpoint import check_spaces, load_checkpoint, restore
-from common.cli import Parser, count, decay_rate, fraction, non_negative, positive, positive_count
-from common.run import Run
-from common.viewer import print_scores, watch
 from torch import Tensor, nn
 
-from common.atari import AtariGames
-from common.errors import exit_code, say
+from common.atari import AtariBatch
+from common.flags import (
+    FlagParser,
+    count,
+    decay_rate,
+    fraction,
+    in_notebook,
+    non_negative,
+    positive,
+    positive_count,
+)
 from common.machine import cpu_count, pick_device, tune_process
-from common.step import Episode, seed_for
+from common.step import Envs, Episode, Report
 
 SCRIPT = "a2c_atari"
 FRAME_SIZE = {"nature": 84, "small": 42, "motion": 42}
@@ -59,11 +65,9 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    aliases = {"--total-steps": "--num-frames", "--run-dir": "--log-dir"}
-    parser = Parser(SCRIPT, __doc__, PRESETS, aliases=aliases)
+def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Namespace:
     parser.set_defaults(env="BreakoutNoFrameskip-v4", preset="classic", total_steps=10_000_000)
-    parser.set_defaults(seed=42, save_every=100_000, eval_every=1_000_000)
+    parser.set_defaults(seed=42)
     switch = argparse.BooleanOptionalAction
     # fmt: off
     add = parser.add_argument_group("A2C").add_argument
@@ -71,32 +75,41 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--num-envs", type=positive_count, default=16, help="games played at once")
     add("--num-steps", "--num_steps", type=positive_count, default=5, help="steps in a rollout")
     add("--gamma", type=fraction, default=0.99, help="discount")
-    add("--actor-loss-coefficient", type=non_negative, default=1.0, help="weight of the policy")
-    add("--critic-loss-coefficient", type=non_negative, default=0.5, help="weight of the value")
-    add("--entropy-loss-coefficient", type=non_negative, default=0.01, help="weight of the bonus")
-    add("--entropy-halved-at", type=count, default=0, help="step at which it is half; 0 for never")
+    add("--actor-loss-coefficient", type=non_negative, default=1.0, help="times the policy loss")
+    add("--critic-loss-coefficient", type=non_negative, default=0.5, help="times (R - V)^2")
+    add("--entropy-loss-coefficient", type=non_negative, default=0.01, help="times the entropy")
+    add("--entropy-halved-at", type=count, default=0, help="step at which it has halved; 0 never")
     add = parser.add_argument_group("optimiser").add_argument
     add("--optimizer", choices=["rmsprop", "adam"], default="rmsprop", help="update rule")
     add("--lr", type=positive, default=7e-4, help="learning rate")
     add("--anneal-lr", action=switch, default=False, help="lower it to 0 at --total-steps")
     add("--lr-halved-at", type=count, default=0, help="N in lr / (1 + step / N); 0 for never")
-    add("--alpha", type=decay_rate, default=0.99, help="decay of squared gradients (Adam's beta 2)")
-    add("--eps", "--optimizer-eps", type=positive, default=1e-5, help="added to its denominator")
-    add("--max-grad-norm", type=positive, default=0.5, help="longer gradients are scaled down")
-    add = parser.add_argument_group("logging by updates").add_argument
-    add("--save-freq", type=count, default=0, help="keep update-<N>.pt this often; 0 for never")
-    add("--print-freq", type=count, default=0, help="report this often; 0 for every 5 seconds")
+    add("--beta2", "--alpha", dest="alpha", type=decay_rate, default=0.99,
+        help="decay of squared gradients")
+    add("--optimizer-eps", "--eps", dest="eps", type=positive, default=1e-5,
+        help="added to the optimiser's denominator")
+    add("--max-grad-norm", type=positive, default=0.5, help="clips the gradient's norm")
     # fmt: on
     return parser.parse(argv)
 
 
-class MotionConv(nn.Conv2d):
-    """Sees what stands still in all four frames, such as the score, at a fifth of its contrast."""
+def nature_encoder() -> tuple[nn.Sequential, int]:
+    """DQN's layers for 84x84 frames (Mnih et al. 2015), and the number of features they give."""
+    return nn.Sequential(
+        nn.Conv2d(4, 32, 8, stride=4), nn.ReLU(),  # (N, 32, 20, 20)
+        nn.Conv2d(32, 64, 4, stride=2), nn.ReLU(),  # (N, 64, 9, 9)
+        nn.Conv2d(64, 64, 3, stride=1), nn.ReLU(),  # (N, 64, 7, 7)
+        nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(),
+    ), 512  # fmt: skip
 
-    def forward(self, frames: Tensor) -> Tensor:
-        # The same as taking 0.8 of the frames' mean from each frame, for far less work.
-        weight = self.weight - 0.8 * self.weight.mean(dim=1, keepdim=True)
-        return nn.functional.conv2d(frames, weight, self.bias, self.stride)
+
+def init_orthogonal(module: nn.Module, gain: float) -> None:
+    """Orthogonal weights, which preserve the activations' norm, and biases of 0."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.orthogonal_(layer.weight, gain)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
 
 
 class ActorCritic(nn.Module):
@@ -106,96 +119,99 @@ class ActorCritic(nn.Module):
 
     def __init__(self, num_actions: int, network: str = "nature") -> None:
         super().__init__()
-        # fmt: off
-        if network == "nature":
-            self.scale, features, value_gain = 255.0, 512, 1.0
-            self.trunk = nn.Sequential(
-                nn.Conv2d(4, 32, 8, stride=4), nn.ReLU(),  # (N, 32, 20, 20)
-                nn.Conv2d(32, 64, 4, stride=2), nn.ReLU(),  # (N, 64, 9, 9)
-                nn.Conv2d(64, 64, 3, stride=1), nn.ReLU(),  # (N, 64, 7, 7)
-                nn.Flatten(), nn.Linear(3136, features), nn.ReLU(),
-            )
-        else:  # given the game's mean frame, it sees what moves, and at a high contrast
-            self.scale, features, value_gain = 16.0, 128, 0.1
-            first_layer = MotionConv if network == "motion" else nn.Conv2d
-            self.trunk = nn.Sequential(
-                first_layer(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
-                nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (N, 32, 9, 9)
-                nn.Flatten(), nn.Linear(2592, features), nn.LayerNorm(features), nn.ReLU(),
-            )
-        # fmt: on
-        self.register_buffer("mean_frame", torch.zeros(FRAME_SIZE[network], FRAME_SIZE[network]))
+        self.trunk, features = ENCODERS[network]()
         self.actor = nn.Linear(features, num_actions)
         self.critic = nn.Linear(features, 1)
-
-        # The small trunk keeps torch's own initialisation. The actor's gain starts pi uniform.
-        trunk = [(layer, math.sqrt(2)) for layer in self.trunk] if network == "nature" else []
-        for layer, gain in [*trunk, (self.actor, 0.01), (self.critic, value_gain)]:
-            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
-                nn.init.orthogonal_(layer.weight, gain)
-                nn.init.zeros_(layer.bias)
+        if network == "nature":  # torch's own initialisation shrinks activations at each layer
+            init_orthogonal(self.trunk, gain=math.sqrt(2))
+        init_orthogonal(self.actor, gain=0.01)  # the policy starts close to uniform
+        init_orthogonal(self.critic, gain=1.0 if network == "nature" else 0.1)
+        # The input is (frames - mean_frame) / scale. Only the small encoders have a mean frame.
+        self.register_buffer("mean_frame", torch.zeros(FRAME_SIZE[network], FRAME_SIZE[network]))
+        self.scale = 255.0 if network == "nature" else 16.0
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # quicker on a CPU
 
     def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:  # (N, 4, H, W) uint8
         pixels = (frames.to(self.mean_frame.device) - self.mean_frame).div_(self.scale)
-        pixels = pixels.contiguous(memory_format=torch.channels_last)
-        features = self.trunk(pixels)
+        features = self.trunk(pixels.contiguous(memory_format=torch.channels_last))
         return self.actor(features), self.critic(features).squeeze(1)  # (N, A), (N,)
+
+
+class Agent(NamedTuple):
+    network: ActorCritic
+    optimizer: torch.optim.Optimizer
 
 
 class Rollout(NamedTuple):
     logits: Tensor  # (T, N, A) still attached to the graph, so learning needs no second pass
     values: Tensor  # (T, N) likewise
     actions: Tensor  # (T, N)
-    rewards: Tensor  # (T, N) by their sign
+    rewards: Tensor  # (T, N) clipped to -1, 0 or 1
     masks: Tensor  # (T, N) 0 where a life or a game ended
-    cut_values: Tensor  # (T, N) V of the last frames where a time limit cut the game, else 0
+    cut_values: Tensor  # (T, N) V of the final frames where a game was truncated, else 0
     last_value: Tensor  # (N,) V of the frames that follow the rollout
 
 
 def sample_action(logits: Tensor, rng: np.random.Generator) -> np.ndarray:
-    """Draw from softmax(logits): the largest logit wins once each has had Gumbel noise added."""
+    """Sample from softmax(logits) by the Gumbel-max trick: add noise, and take the largest."""
     return np.argmax(logits.detach().cpu().numpy() + rng.gumbel(size=logits.shape), axis=-1)
 
 
 def collect_rollout(
     network: ActorCritic,
-    games: AtariGames,
+    games: Envs,
     frames: np.ndarray,
     num_steps: int,
     rng: np.random.Generator,
 ) -> tuple[Rollout, np.ndarray, list[Episode]]:
     """Play on from `frames`. Also returns the frames to go on from, and the games that ended."""
-    rows, episodes = [], []
+    record, episodes = defaultdict(list), []
     for _ in range(num_steps):
         logits, value = network(torch.from_numpy(frames))
         action = sample_action(logits, rng)
-        step = games.step(action)
+        result = games.step(action)  # a game that ends is reset at once
         cut_value = torch.zeros_like(value)
-        if step.truncated.any():  # a time limit is not a death: the game still had a future
+        if result.truncated.any():  # a time limit: bootstrap from the final frames
             with torch.no_grad():
-                final_frames = torch.from_numpy(step.final_observation[step.truncated])
-                cut_value[step.truncated] = network(final_frames)[1]
-        arrays = action, np.sign(step.reward), ~(step.terminal | step.truncated)
-        tensors = (torch.as_tensor(array, device=value.device) for array in arrays)
-        rows.append((logits, value, *tensors, cut_value))
-        frames = step.observation
-        episodes += step.episodes
+                final = torch.from_numpy(result.final_observation[result.truncated])
+                _, final_value = network(final)
+            cut_value[result.truncated] = final_value
+        ended = result.terminal | result.truncated  # terminal is game over, or a lost life
+        record["logits"].append(logits)
+        record["values"].append(value)
+        record["actions"].append(torch.from_numpy(action))
+        record["rewards"].append(torch.from_numpy(np.sign(result.reward)))
+        record["masks"].append(torch.from_numpy(~ended))
+        record["cut_values"].append(cut_value)
+        frames = result.observation
+        episodes += result.episodes
     with torch.no_grad():
         _, last_value = network(torch.from_numpy(frames))
-    columns = [torch.stack(column) for column in zip(*rows, strict=True)]
-    return Rollout(*[*columns, last_value]), frames, episodes
+    fields = {name: torch.stack(steps).to(last_value.device) for name, steps in record.items()}
+    return Rollout(**fields, last_value=last_value), frames, episodes
 
 
 def n_step_returns(
     rewards: Tensor, masks: Tensor, cut_values: Tensor, last_value: Tensor, gamma: float
 ) -> Tensor:
-    """Each step's discounted rewards up to the end of its rollout or episode, then a value."""
+    """Discounted returns, bootstrapped from V at the rollout's end and at each truncation."""
     returns = torch.empty_like(rewards)  # (T, N)
     future = last_value
     for t in reversed(range(len(rewards))):
-        future = returns[t] = rewards[t] + gamma * (masks[t] * future + cut_values[t])
+        # Where an episode ended the mask is 0, and cut_values stands in: V if truncated, else 0.
+        future = rewards[t] + gamma * (masks[t] * future + cut_values[t])
+        returns[t] = future
     return returns
+
+
+def falling(start: float, step: int, halved_at: int) -> float:
+    """Inverse time decay: half of `start` at step `halved_at`, a third at twice that, and so on."""
+    return start / (1 + step / halved_at) if halved_at else start
+
+
+def learning_rate_at(step: int, lr: float, total_steps: int, anneal: bool) -> float:
+    """Constant, or annealed in a straight line to 0 at `total_steps`."""
+    return lr * max(1 - step / total_steps, 0) if anneal else lr
 
 
 def loss_terms(
@@ -205,14 +221,10 @@ def loss_terms(
     log_policy = logits.log_softmax(dim=-1)  # (T, N, A)
     log_probability = log_policy.gather(-1, actions.unsqueeze(-1)).squeeze(-1)  # (T, N)
     advantage = returns - values
-    actor_loss = -(advantage.detach() * log_probability).mean()  # the actor must not move V
+    actor_loss = -(advantage.detach() * log_probability).mean()  # V is only a baseline here
+    critic_loss = advantage.square().mean()
     entropy = -(log_policy.exp() * log_policy).sum(dim=-1).mean()
-    return actor_loss, advantage.square().mean(), entropy
-
-
-def falling(start: float, step: int, halved_at: int) -> float:
-    """Half of `start` at step `halved_at`, a third at twice that, and so on."""
-    return start / (1 + step / halved_at) if halved_at else start
+    return actor_loss, critic_loss, entropy
 
 
 def update(
@@ -223,9 +235,12 @@ def update(
     step: int = 0,
 ) -> dict[str, float]:
     """One gradient step on one rollout."""
-    logits, values, actions, rewards, masks, cut_values, last_value = rollout
-    returns = n_step_returns(rewards, masks, cut_values, last_value, args.gamma)
-    actor_loss, critic_loss, entropy = loss_terms(logits, values, actions, returns)
+    returns = n_step_returns(
+        rollout.rewards, rollout.masks, rollout.cut_values, rollout.last_value, args.gamma
+    )
+    actor_loss, critic_loss, entropy = loss_terms(
+        rollout.logits, rollout.values, rollout.actions, returns
+    )
     loss = (
         args.actor_loss_coefficient * actor_loss
         + args.critic_loss_coefficient * critic_loss
@@ -239,52 +254,112 @@ def update(
     return {name: term.item() for name, term in terms.items()}
 
 
-def learning_rate_at(step: int, lr: float, total_steps: int, anneal: bool) -> float:
-    return lr * max(1 - step / total_steps, 0) if anneal else lr
+def learn(
+    args: argparse.Namespace, games: AtariBatch, agent: Agent, seed: int, step: int = 0
+) -> Iterator[Report]:
+    """Play a rollout and learn from it, for ever. Yields after each update."""
+    network, optimizer = agent
+    rng, rollout_steps = np.random.default_rng(seed), games.num_envs * args.num_steps
+    frames = games.reset(seed)
+    while True:
+        rollout, frames, episodes = collect_rollout(network, games, frames, args.num_steps, rng)
+        lr = learning_rate_at(step, args.lr, args.total_steps, args.anneal_lr)
+        lr = falling(lr, step, args.lr_halved_at)
+        optimizer.param_groups[0]["lr"] = lr
+        losses = update(network, optimizer, rollout, args, step)
+        step += rollout_steps
+        yield Report(rollout_steps, episodes, {**losses, "lr": lr})
+
+
+def build_envs(args: argparse.Namespace, training: bool = True) -> AtariBatch:
+    return AtariBatch(
+        args.env,
+        num_envs=args.num_envs if training else 1,
+        size=FRAME_SIZE[args.network],
+        env_kwargs=args.env_kwargs,
+        max_episode_steps=args.max_episode_steps,
+    )
 
 
 def make_optimizer(network: ActorCritic, args: argparse.Namespace) -> torch.optim.Optimizer:
-    weights = network.parameters()
+    weights, beta2 = network.parameters(), args.alpha  # RMSprop's name for it
     if args.optimizer == "adam":  # fused is one pass over the weights in place of ten
-        return torch.optim.Adam(weights, args.lr, (0.9, args.alpha), args.eps, fused=True)
-    # This decay moves no weight. It keeps dead units' statistics off 0, where sqrt is slow.
-    return torch.optim.RMSprop(weights, args.lr, args.alpha, args.eps, weight_decay=1e-12)
+        return torch.optim.Adam(weights, args.lr, (0.9, beta2), args.eps, fused=True)
+    # Too small a decay to change a weight: it keeps squared gradients off 0, where sqrt is slow.
+    return torch.optim.RMSprop(weights, args.lr, beta2, args.eps, weight_decay=1e-12)
+
+
+def build_agent(args: argparse.Namespace, games: AtariBatch, seed: int, step: int = 0) -> Agent:
+    tune_process(cpu_count())  # the network and the emulator take turns, so each has every core
+    torch.manual_seed(seed)
+    network = ActorCritic(games.num_actions, args.network).to(pick_device(args.device))
+    if args.network != "nature" and step == 0:  # later it comes with the saved weights
+        network.mean_frame.copy_(torch.from_numpy(games.mean_frame(seed)))
+    return Agent(network, make_optimizer(network, args))
+
+
+# ---- What only makes it quicker: smaller encoders ----
+
+
+class MotionConv(nn.Conv2d):
+    """Subtracts 0.8 of each pixel's mean over the frames, so motion stands out from the rest."""
+
+    def forward(self, frames: Tensor) -> Tensor:
+        if self.groups > 1:  # no filter sees all the frames
+            return super().forward(frames - 0.8 * frames.mean(dim=1, keepdim=True))
+        # The same, for far less work: take the mean from the weights instead of the frames.
+        weight = self.weight - 0.8 * self.weight.mean(dim=1, keepdim=True)
+        return self._conv_forward(frames, weight, self.bias)
+
+
+def small_encoder(first_layer: type[nn.Conv2d] = nn.Conv2d) -> tuple[nn.Sequential, int]:
+    """For 42x42 frames."""
+    return nn.Sequential(
+        first_layer(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
+        nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (N, 32, 9, 9)
+        nn.Flatten(), nn.Linear(2592, 128), nn.LayerNorm(128), nn.ReLU(),
+    ), 128  # fmt: skip
+
+
+def motion_encoder() -> tuple[nn.Sequential, int]:
+    return small_encoder(first_layer=MotionConv)
+
+
+ENCODERS = {"nature": nature_encoder, "small": small_encoder, "motion": motion_encoder}
+
+
+# ---- Running it: run folder, checkpoints, evaluation and video. The algorithm ends above. ----
+
+from common import harness  # noqa: E402
+
+
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    aliases = {"--total-steps": "--num-frames", "--run-dir": "--log-dir"}
+    parser = harness.Parser(SCRIPT, __doc__, PRESETS, aliases=aliases)
+    parser.set_defaults(save_every=100_000, eval_every=1_000_000)
+    add = parser.add_argument_group("logging by updates").add_argument
+    add("--save-freq", type=count, default=0, help="keep update-<N>.pt this often; 0 for never")
+    add("--print-freq", type=count, default=0, help="report this often; 0 for every 5 seconds")
+    return parse_flags(parser, argv)
 
 
 def train(args: argparse.Namespace) -> Path:
     """Train until a stopping flag says otherwise, and return the run folder."""
-    run = Run(args)
-    if run.complete:
-        return run.folder
-    device, size = pick_device(args.device), FRAME_SIZE[args.network]
-    tune_process(cpu_count())  # the network and the emulator take turns, so each has every core
-    torch.manual_seed(run.seed)
-    rng = np.random.default_rng(run.seed)
-
-    games = AtariGames(args, args.num_envs, size)
-    eval_game = AtariGames(args, 1, size) if args.eval_every else None
-    network = ActorCritic(games.num_actions, args.network).to(device)
-    if args.network != "nature" and run.step == 0:
-        network.mean_frame.copy_(torch.from_numpy(games.mean_frame(run.seed)))
-    optimizer = make_optimizer(network, args)
-    steps_per_update = args.num_envs * args.num_steps
-
-    columns = ["update", "actor_loss", "critic_loss", "entropy", "lr"]
-    with run.open(games, columns, model=network, optimizer=optimizer):
-        frames = games.reset(run.seed)
-        while run.running:
-            rollout, frames, episodes = collect_rollout(network, games, frames, args.num_steps, rng)
-            lr = learning_rate_at(run.step, args.lr, args.total_steps, args.anneal_lr)
-            optimizer.param_groups[0]["lr"] = lr = falling(lr, run.step, args.lr_halved_at)
-            run.log(**update(network, optimizer, rollout, args, run.step), lr=lr)
-            run.advance(steps_per_update, episodes)
-
-            updates = run.counters["update"] = run.step // steps_per_update
+    with harness.Run(args) as run:
+        if run.complete:
+            return run.folder
+        games = build_envs(args)
+        eval_game = build_envs(args, training=False) if args.eval_every else None
+        agent = build_agent(args, games, run.seed, run.step)
+        run.start(games, agent)
+        rollout_steps = args.num_envs * args.num_steps
+        report_every = args.print_freq * rollout_steps if args.print_freq else None
+        for _ in run.follow(learn(args, games, agent, run.seed, run.step), report_every):
+            run.counters["update"] = run.step // rollout_steps
             if eval_game and run.passed(args.eval_every):
-                run.record_evaluation(evaluate(network, eval_game, args, run), network)
-            if run.passed(args.save_freq * steps_per_update):
-                run.save_latest(f"update-{updates}.pt")
-            run.report_and_save(args.print_freq * steps_per_update or None)
+                run.record_evaluation(evaluate(agent.network, eval_game, args, run), agent.network)
+            if run.passed(args.save_freq * rollout_steps):
+                run.save_latest(f"update-{run.counters['update']}.pt")
     return run.folder
 
 
@@ -304,44 +379,30 @@ class Policy:
 
 
 def load_policy(path: str | Path, seed: int | None = None) -> Policy:
-    checkpoint = load_checkpoint(path, SCRIPT)
+    checkpoint = harness.load_checkpoint(path, SCRIPT)
     network = ActorCritic(checkpoint["spaces"]["actions"], checkpoint["config"]["network"])
-    restore(network, checkpoint, "model")
+    harness.restore(network, checkpoint, "model")
     return Policy(network, seed)
 
 
 def evaluate(
-    network: ActorCritic, game: AtariGames, args: argparse.Namespace, run: Run | None = None
+    network: ActorCritic, game: Envs, args: argparse.Namespace, run: harness.Run | None = None
 ) -> list[Episode]:
-    """Play whole games one after another, on a random stream that training never sees."""
-    seed = seed_for(args.seed, "validation" if run else "evaluation")  # best.pt gets a fair test
-    policy, observation = Policy(network, seed), game.reset(seed)
-    episodes: list[Episode] = []
-    while len(episodes) < args.eval_episodes and not (run and run.interrupted):
-        step = game.step(np.array([policy.act(observation[0])]))
-        observation = step.observation
-        episodes += step.episodes
-    return episodes
+    return harness.play_episodes(lambda seed: Policy(network, seed), game, args, run)
 
 
 def play(args: argparse.Namespace) -> None:
     network = load_policy(args.eval).network.to(pick_device(args.device))
-    with watch(args) as viewer:
-        game = AtariGames(args, 1, FRAME_SIZE[args.network], viewer=viewer)
-        check_spaces(load_checkpoint(args.eval, SCRIPT), game.spaces)
-        say(game.description)
-        episodes = evaluate(network, game, args)
-    print_scores(args.env, episodes)
+    with harness.Playback(args) as playback:
+        episodes = evaluate(network, playback.start(build_envs(args, training=False)), args)
+    harness.print_scores(args.env, episodes)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    try:
-        args = parse_args(argv)
-        play(args) if args.eval else train(args)
-    except BaseException as error:
-        return exit_code(error)
-    return 0
+    return harness.run_command(argv, parse_args, train, play)
 
 
-if __name__ == "__main__":
+__getattr__ = harness.old_script_names(SCRIPT)  # for programs written against earlier releases
+
+if __name__ == "__main__" and not in_notebook(globals()):
     sys.exit(main())

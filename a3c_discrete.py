@@ -4,46 +4,51 @@ Several processes each copy one shared model, play a few steps, and apply their 
 shared weights without waiting for one another. The advantage is GAE (Schulman et al. 2016):
 
     delta_t = r_t + gamma V(s_t+1) - V(s_t)        advantage_t = sum_k (gamma lambda)^k delta_t+k
-    loss = sum_t -advantage_t log pi(a_t) + 0.5 * 0.5 (R_t - V(s_t))^2 - 0.01 entropy(pi_t)
+    loss = sum_t -advantage_t log pi(a_t) + 0.5 (R_t - V(s_t))^2 / 2 - 0.01 entropy(pi_t)
 
     python a3c_discrete.py --env CartPole-v1 --preset fast --total-steps 3e5 --run-dir runs/pole
     python a3c_discrete.py --env Pong --preset fast --target-return 18 --run-dir runs/a3c-pong
     python a3c_discrete.py --eval runs/a3c-pong/latest.pt --eval-episodes 1 --video pong.mp4
 
 Unlike the paper, the memory is a GRU over single frames and the optimiser is a shared Adam.
-`--preset fast` uses a small network over stacked frames, and many environments in each worker.
+`--preset fast` uses the smaller `motion` network, and a worker a core with many environments each.
 
 Shapes: T steps in a rollout, N environments in a worker, A actions.
 
-As one file: python tools/bundle.py a3c_discrete.py -o my_a3c.py
+As one file: python tools/bundle.py a3c_discrete.py --bare -o my_a3c.py
 """
 
 import argparse
 import copy
 import sys
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from common.checkpoint import check_spaces, load_checkpoint, restore
-from common.cli import Parser, count, decay_rate, fraction, non_negative, positive, positive_count
-from common.run import Run
-from common.viewer import Viewer, print_scores, watch
 from gymnasium.spaces import Discrete
 from scipy.signal import lfilter
 from torch import Tensor, nn
 
-from common.atari import AtariGames
-from common.envs import GymEnvs, MakeEnv, as_batch_of_one
-from common.errors import exit_code, say
+from common.atari import AtariBatch
+from common.envs import GymBatch, MakeEnv, as_batch_of_one
+from common.flags import (
+    FlagParser,
+    count,
+    decay_rate,
+    fraction,
+    in_notebook,
+    non_negative,
+    positive,
+    positive_count,
+)
 from common.ids import atari_game
-from common.machine import cpu_count, tune_process
+from common.machine import cpu_count
 from common.shared_adam import SharedAdam
-from common.step import Envs, Episode, seed_for
-from common.workers import Parent, Workers, check_portable
+from common.step import Envs, Episode, Report
 
 SCRIPT = "a3c_discrete"
 SCREENS: dict[str, dict[str, Any]] = {
@@ -55,9 +60,8 @@ MEMORY_SIZE = {"deep": 256, "small": 128, "motion": 64}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "classic": {},  # the defaults below
-    "fast": {
+    "fast": {  # parse_flags adds "processes"
         "network": "motion",
-        "processes": cpu_count(),
         "num_envs": 16,
         "num_steps": 5,
         "life_ends_return": True,
@@ -76,42 +80,51 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = Parser(SCRIPT, __doc__, PRESETS, device=False)
+def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Namespace:
     parser.set_defaults(env="Breakout-v4", preset="classic", total_steps=40_000_000)
-    parser.set_defaults(save_every=100_000, eval_every=1_000_000)
+    PRESETS["fast"].setdefault("processes", cpu_count())  # a worker on every core
     switch = argparse.BooleanOptionalAction
     # fmt: off
     add = parser.add_argument_group("A3C").add_argument
-    add("--network", choices=list(SCREENS), default="deep", help="one 80x80 frame or four 42x42")
+    add("--network", choices=list(SCREENS), default="deep", help="encoder, GRU and skip connection")
     add("--processes", "--num-processes", type=positive_count, default=1, help="workers")
     add("--num-envs", type=positive_count, default=1, help="environments in each worker")
     add("--num-steps", type=positive_count, default=4, help="steps in a rollout")
     add("--gamma", type=fraction, default=0.99, help="discount")
     add("--gae-lambda", "--tau", type=fraction, default=1.0, help="0 trusts V, 1 the rewards")
     add("--life-ends-return", action=switch, default=False, help="a lost Atari life is terminal")
-    add("--critic-loss-coefficient", type=non_negative, default=0.5, help="weight of the value")
-    add("--entropy-loss-coefficient", type=non_negative, default=0.01, help="weight of the bonus")
-    add("--entropy-halved-at", type=count, default=0, help="step at which it is half; 0 for never")
+    add("--critic-loss-coefficient", type=non_negative, default=0.5, help="times (R - V)^2 / 2")
+    add("--entropy-loss-coefficient", type=non_negative, default=0.01, help="times the entropy")
+    add("--entropy-halved-at", type=count, default=0, help="step at which it has halved; 0 never")
     add = parser.add_argument_group("shared Adam").add_argument
     add("--lr", type=positive, default=1e-4, help="learning rate")
     add("--anneal-lr", action=switch, default=False, help="lower it to 0 at --total-steps")
     add("--lr-halved-at", type=count, default=0, help="N in lr / (1 + step / N); 0 for never")
     add("--beta1", type=decay_rate, default=0.9, help="decay of gradients")
     add("--beta2", type=decay_rate, default=0.999, help="decay of squared gradients")
-    add("--optimizer-eps", type=positive, default=1e-8, help="added to its denominator")
-    add("--max-grad-norm", type=positive, default=40.0, help="longer gradients are scaled down")
+    add("--optimizer-eps", type=positive, default=1e-8, help="added to Adam's denominator")
+    add("--max-grad-norm", type=positive, default=40.0, help="clips the gradient's norm")
     # fmt: on
     return parser.parse(argv)
 
 
-class MotionConv(nn.Conv2d):
-    """Sees what stands still in all four frames, such as the score, at a fifth of its contrast."""
+def deep_encoder() -> tuple[nn.Sequential, int]:
+    """The classic layers for one 80x80 frame, and the number of features they give."""
+    return nn.Sequential(
+        nn.Conv2d(1, 32, 3, stride=2, padding=1), nn.ELU(),  # (N, 32, 40, 40)
+        nn.Conv2d(32, 32, 3, stride=2, padding=1), nn.ELU(),  # (N, 32, 20, 20)
+        nn.Conv2d(32, 32, 3, stride=2, padding=1), nn.ELU(),  # (N, 32, 10, 10)
+        nn.Conv2d(32, 32, 3, stride=2, padding=1), nn.ELU(),  # (N, 32, 5, 5)
+        nn.Flatten(),
+    ), 800  # fmt: skip
 
-    def forward(self, frames: Tensor) -> Tensor:
-        # The same as taking 0.8 of the frames' mean from each frame, for far less work.
-        weight = self.weight - 0.8 * self.weight.mean(dim=1, keepdim=True)
-        return nn.functional.conv2d(frames, weight, self.bias, self.stride)
+
+def dense_encoder(inputs: int) -> tuple[nn.Sequential, int]:
+    """For any task but Atari."""
+    return nn.Sequential(
+        nn.Linear(inputs, 128), nn.ReLU(),
+        nn.Linear(128, 128), nn.LayerNorm(128), nn.ReLU(),
+    ), 128  # fmt: skip
 
 
 class ActorCritic(nn.Module):
@@ -121,40 +134,20 @@ class ActorCritic(nn.Module):
 
     def __init__(self, shape: Sequence[int], num_actions: int, network: str = "deep") -> None:
         super().__init__()
-        self.pixels, self.kind, self.memory_size = len(shape) == 3, network, MEMORY_SIZE[network]
-        # fmt: off
-        if not self.pixels:
-            features = 128
-            self.encoder = nn.Sequential(
-                nn.Linear(shape[0], features), nn.ReLU(),
-                nn.Linear(features, features), nn.LayerNorm(features), nn.ReLU(),
-            )
-        elif network == "deep":
-            self.scale, features = 255.0, 800
-            self.encoder = nn.Sequential(
-                nn.Conv2d(1, 32, 3, stride=2, padding=1), nn.ELU(),  # (N, 32, 40, 40)
-                nn.Conv2d(32, 32, 3, stride=2, padding=1), nn.ELU(),  # (N, 32, 20, 20)
-                nn.Conv2d(32, 32, 3, stride=2, padding=1), nn.ELU(),  # (N, 32, 10, 10)
-                nn.Conv2d(32, 32, 3, stride=2, padding=1), nn.ELU(),  # (N, 32, 5, 5)
-                nn.Flatten(),
-            )
-        else:  # given the game's mean frame, it sees what moves, and at a high contrast
-            self.scale, features = 16.0, 128
-            first_layer = MotionConv if network == "motion" else nn.Conv2d
-            self.encoder = nn.Sequential(
-                first_layer(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
-                nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (N, 32, 9, 9)
-                nn.Flatten(), nn.Linear(2592, features), nn.LayerNorm(features), nn.ReLU(),
-            )
-        # fmt: on
-        self.register_buffer("mean_frame", torch.zeros(tuple(shape[1:])))
+        self.pixels = len(shape) == 3  # Atari frames rather than a vector
+        self.kind, self.memory_size = network, MEMORY_SIZE[network]
+        self.encoder, features = ENCODERS[network]() if self.pixels else dense_encoder(shape[0])
         self.gru = nn.GRUCell(features, self.memory_size)
-        hidden = features + self.memory_size if network == "motion" else self.memory_size
-        self.actor = nn.Linear(hidden, num_actions)
-        self.critic = nn.Linear(hidden, 1)
-        for head, gain in (self.actor, 0.01), (self.critic, 0.1):  # pi starts uniform, V near 0
+        self.skip = SKIP_CONNECTIONS.get(network)  # "deep" has none: its heads read the GRU alone
+        head_inputs = features + self.memory_size if network == "motion" else self.memory_size
+        self.actor = nn.Linear(head_inputs, num_actions)
+        self.critic = nn.Linear(head_inputs, 1)
+        for head, gain in [(self.actor, 0.01), (self.critic, 0.1)]:  # pi starts uniform, V near 0
             nn.init.orthogonal_(head.weight, gain)
             nn.init.zeros_(head.bias)
+        # The input is (frames - mean_frame) / scale. Only the small encoders have a mean frame.
+        self.register_buffer("mean_frame", torch.zeros(tuple(shape[1:])))
+        self.scale = 255.0 if network == "deep" else 16.0
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # quicker on a CPU
 
     def forward(self, observation: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -163,14 +156,13 @@ class ActorCritic(nn.Module):
             observation = observation.contiguous(memory_format=torch.channels_last)
         features = self.encoder(observation)
         memory = self.gru(features, memory)  # (N, memory_size)
-        # Reflexes take a path round the GRU, whose output is turned down so as not to drown them.
-        if self.kind == "motion":
-            hidden = torch.cat([features, 0.5 * memory], dim=1)
-        elif self.kind == "small":
-            hidden = features + 0.2 * memory
-        else:
-            hidden = memory
+        hidden = self.skip(features, memory) if self.skip else memory
         return self.actor(hidden), self.critic(hidden).squeeze(1), memory  # (N, A), (N,)
+
+
+class Agent(NamedTuple):
+    shared: ActorCritic
+    optimizer: SharedAdam
 
 
 class Rollout(NamedTuple):
@@ -178,56 +170,64 @@ class Rollout(NamedTuple):
     values: Tensor  # (T, N) likewise
     actions: Tensor  # (T, N)
     rewards: Tensor  # (T, N) clipped on Atari
-    masks: Tensor  # (T, N) 0 where an episode ended
-    cut_values: Tensor  # (T, N) V of the last observation where a time limit cut it, else 0
+    masks: Tensor  # (T, N) 0 where an episode ended, or under --life-ends-return a life
+    cut_values: Tensor  # (T, N) V of the final observation of a truncated episode, else 0
     last_value: Tensor  # (N,) V of the observation that follows the rollout
 
 
 def sample_action(logits: Tensor, rng: np.random.Generator) -> np.ndarray:
-    """Draw from softmax(logits): the largest logit wins once each has had Gumbel noise added."""
+    """Sample from softmax(logits) by the Gumbel-max trick: add noise, and take the largest."""
     return np.argmax(logits.detach().numpy() + rng.gumbel(size=logits.shape), axis=-1)
 
 
 def collect_rollout(
     network: ActorCritic,
-    envs: Envs,
+    envs: AtariBatch | GymBatch,
     observation: np.ndarray,
     memory: Tensor,
     args: argparse.Namespace,
     rng: np.random.Generator,
 ) -> tuple[Rollout, np.ndarray, Tensor, list[Episode]]:
-    """Play on. Also returns the observation and memory to go on from, and finished episodes."""
-    rows, episodes = [], []
+    """Play T steps. Also returns the observation and memory to go on from, and ended episodes."""
+    record, episodes = defaultdict(list), []
     for _ in range(args.num_steps):
         logits, value, memory = network(torch.from_numpy(observation), memory)
         action = sample_action(logits, rng)
-        step = envs.step(action + envs.spaces.get("start", 0))
+        result = envs.step(action + envs.spaces.get("start", 0))  # Discrete need not start at 0
         cut_value = torch.zeros_like(value)
-        if step.truncated.any():  # a time limit is not a death: ask V before the memory is wiped
+        if result.truncated.any():  # bootstrap from the final observation, before memory is reset
             with torch.no_grad():
-                final = torch.from_numpy(step.final_observation[step.truncated])
-                cut_value[step.truncated] = network(final, memory[step.truncated])[1]
-        if step.restarted.any():
-            memory = memory * torch.from_numpy(~step.restarted).unsqueeze(1)
-        reward = step.reward.clip(-1, 1) if network.pixels else step.reward
-        ended = step.restarted | (step.terminal & args.life_ends_return)
-        rows.append((logits, value, *map(torch.from_numpy, (action, reward, ~ended)), cut_value))
-        observation = step.observation
-        episodes += step.episodes
+                final = torch.from_numpy(result.final_observation[result.truncated])
+                _, final_value, _ = network(final, memory[result.truncated])
+            cut_value[result.truncated] = final_value
+        if result.restarted.any():  # a new episode starts with a memory of zeros
+            memory = memory * torch.from_numpy(~result.restarted).unsqueeze(1)
+        reward = result.reward.clip(-1, 1) if network.pixels else result.reward
+        ended = (result.restarted | result.terminal) if args.life_ends_return else result.restarted
+        record["logits"].append(logits)
+        record["values"].append(value)
+        record["actions"].append(torch.from_numpy(action))
+        record["rewards"].append(torch.from_numpy(reward))
+        record["masks"].append(torch.from_numpy(~ended))
+        record["cut_values"].append(cut_value)
+        observation = result.observation
+        episodes += result.episodes
     with torch.no_grad():
         _, last_value, _ = network(torch.from_numpy(observation), memory)
-    columns = [torch.stack(column) for column in zip(*rows, strict=True)]
-    return Rollout(*[*columns, last_value]), observation, memory.detach(), episodes
+    fields = {name: torch.stack(steps) for name, steps in record.items()}
+    memory = memory.detach()  # truncated backpropagation through time
+    return Rollout(**fields, last_value=last_value), observation, memory, episodes
 
 
 def discounted_sums(terms: Tensor, masks: Tensor, discount: float) -> Tensor:
     """sums[t] = terms[t] + discount * sums[t + 1], starting afresh at each episode's end."""
 
     def backwards(segment: np.ndarray) -> np.ndarray:
-        return np.flip(lfilter([1], [1, -discount], np.flip(segment, 0), axis=0), 0)
+        # This filter is y[t] = x[t] + discount * y[t - 1], so time is reversed on the way through.
+        return lfilter([1], [1, -discount], segment[::-1], axis=0)[::-1]
 
-    sums = backwards(terms.numpy()).copy()  # (T, N)
-    for t, env in reversed((masks == 0).nonzero().tolist()):  # redo what lies before each end
+    sums = backwards(terms.numpy()).copy()  # (T, N) as if no episode had ended
+    for t, env in reversed((masks == 0).nonzero().tolist()):  # then redo what precedes each end
         sums[: t + 1, env] = backwards(terms.numpy()[: t + 1, env])
     return torch.from_numpy(sums).float()
 
@@ -242,28 +242,35 @@ def returns_and_advantages(
     gae_lambda: float,
 ) -> tuple[Tensor, Tensor]:
     """n-step returns for the critic and generalised advantages for the actor, both (T, N)."""
-    rewards = rewards + gamma * cut_values
+    rewards = rewards + gamma * cut_values  # a truncated episode bootstraps
     next_values = masks * torch.cat([values[1:], last_value.unsqueeze(0)])
-    advantages = discounted_sums(rewards + gamma * next_values - values, masks, gamma * gae_lambda)
-    rewards[-1] += gamma * next_values[-1]  # V stands for all that comes after the rollout
+    deltas = rewards + gamma * next_values - values  # TD errors
+    advantages = discounted_sums(deltas, masks, gamma * gae_lambda)
+    rewards[-1] += gamma * next_values[-1]  # bootstrap at the rollout's end
     return discounted_sums(rewards, masks, gamma), advantages
 
 
 def falling(start: float, step: int, halved_at: int) -> float:
-    """Half of `start` at step `halved_at`, a third at twice that, and so on."""
+    """Inverse time decay: half of `start` at step `halved_at`, a third at twice that, and so on."""
     return start / (1 + step / halved_at) if halved_at else start
+
+
+def learning_rate_at(step: int, lr: float, total_steps: int, anneal: bool) -> float:
+    """Constant, or annealed in a straight line to 0 at `total_steps`."""
+    return lr * max(1 - step / total_steps, 0) if anneal else lr
 
 
 def a3c_loss(
     rollout: Rollout, args: argparse.Namespace, step: int = 0
 ) -> tuple[Tensor, dict[str, float]]:
     """Summed over time and averaged over environments. Also returns what is worth logging."""
-    logits, values, actions, rewards, masks, cut_values, last_value = rollout
+    rewards, masks, cut_values = rollout.rewards, rollout.masks, rollout.cut_values
+    values, last_value = rollout.values, rollout.last_value
     returns, advantages = returns_and_advantages(
         rewards, masks, cut_values, values.detach(), last_value, args.gamma, args.gae_lambda
     )
-    log_policy = logits.log_softmax(dim=-1)  # (T, N, A)
-    log_probability = log_policy.gather(-1, actions.unsqueeze(-1)).squeeze(-1)  # (T, N)
+    log_policy = rollout.logits.log_softmax(dim=-1)  # (T, N, A)
+    log_probability = log_policy.gather(-1, rollout.actions.unsqueeze(-1)).squeeze(-1)  # (T, N)
     entropy = -(log_policy.exp() * log_policy).sum(dim=-1)
     actor_loss = -advantages * log_probability
     critic_loss = 0.5 * (returns - values).square()
@@ -275,81 +282,152 @@ def a3c_loss(
 def update(
     local: nn.Module, optimizer: SharedAdam, loss: Tensor, lr: float, max_norm: float
 ) -> None:
-    """Apply the local model's gradient to the shared weights, whatever they have become since."""
+    """Hogwild: apply the local gradient to the shared weights with no lock, so it may be stale."""
     local.zero_grad()
     loss.backward()
     nn.utils.clip_grad_norm_(local.parameters(), max_norm)
-    optimizer.step([weight.grad for weight in local.parameters() if weight.grad is not None], lr)
+    optimizer.step([weight.grad for weight in local.parameters()], lr)
 
 
-def learning_rate_at(step: int, lr: float, total_steps: int, anneal: bool) -> float:
-    return lr * max(1 - step / total_steps, 0) if anneal else lr
+def learn(
+    args: argparse.Namespace,
+    envs: AtariBatch | GymBatch,
+    agent: Agent,
+    seed: int,
+    step: int | Tensor = 0,
+) -> Iterator[Report]:
+    """One worker's loop: copy the shared weights, play, learn, for ever. Yields each update.
+
+    With several workers `step` is a tensor, which is kept at the count over all of them.
+    """
+    shared, optimizer = agent
+    local, rng = copy.deepcopy(shared), np.random.default_rng(seed)
+    observation = envs.reset(seed)
+    memory = torch.zeros(len(observation), local.memory_size)
+    rollout_steps = len(observation) * args.num_steps
+    while True:
+        local.load_state_dict(shared.state_dict())
+        rollout, observation, memory, episodes = collect_rollout(
+            local, envs, observation, memory, args, rng
+        )
+        loss, losses = a3c_loss(rollout, args, int(step))
+        lr = learning_rate_at(int(step), args.lr, args.total_steps, args.anneal_lr)
+        lr = falling(lr, int(step), args.lr_halved_at)
+        update(local, optimizer, loss, lr, args.max_grad_norm)
+        step += rollout_steps
+        yield Report(rollout_steps, episodes, {**losses, "lr": lr})
+
+
+def build_envs(
+    args: argparse.Namespace, make_env: MakeEnv | None = None, training: bool = True
+) -> AtariBatch | GymBatch:
+    """`make_env` stands in for --env. Without `training`, one copy to evaluate on."""
+    num_envs = args.num_envs if training else 1
+    kwargs, limit = args.env_kwargs, args.max_episode_steps
+    if make_env or not atari_game(args.env):
+        return GymBatch(args.env, num_envs, Discrete, make_env, kwargs, limit, training)
+    screen, limit = SCREENS[args.network], limit or 10_000  # A3C's classic limit on a game
+    return AtariBatch(
+        args.env, num_envs, **screen, threads=1, env_kwargs=kwargs, max_episode_steps=limit
+    )
+
+
+def build_agent(
+    args: argparse.Namespace, envs: AtariBatch | GymBatch, seed: int, step: int = 0
+) -> Agent:
+    torch.set_num_threads(1)  # the cores are for the workers
+    torch.manual_seed(seed)
+    shared = ActorCritic(envs.spaces["observation"], envs.spaces["actions"], args.network)
+    if isinstance(envs, AtariBatch) and args.network != "deep" and step == 0:
+        shared.mean_frame.copy_(torch.from_numpy(envs.mean_frame(seed)))
+    shared.share_memory()
+    optimizer = SharedAdam(shared.parameters(), (args.beta1, args.beta2), args.optimizer_eps)
+    return Agent(shared, optimizer)
+
+
+# ---- What only makes it quicker: smaller encoders and skip connections ----
+
+
+class MotionConv(nn.Conv2d):
+    """Subtracts 0.8 of each pixel's mean over the frames, so motion stands out from the rest."""
+
+    def forward(self, frames: Tensor) -> Tensor:
+        if self.groups > 1:  # no filter sees all the frames
+            return super().forward(frames - 0.8 * frames.mean(dim=1, keepdim=True))
+        # The same, for far less work: take the mean from the weights instead of the frames.
+        weight = self.weight - 0.8 * self.weight.mean(dim=1, keepdim=True)
+        return self._conv_forward(frames, weight, self.bias)
+
+
+def small_encoder(first_layer: type[nn.Conv2d] = nn.Conv2d) -> tuple[nn.Sequential, int]:
+    """For 42x42 frames."""
+    return nn.Sequential(
+        first_layer(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
+        nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (N, 32, 9, 9)
+        nn.Flatten(), nn.Linear(2592, 128), nn.LayerNorm(128), nn.ReLU(),
+    ), 128  # fmt: skip
+
+
+def motion_encoder() -> tuple[nn.Sequential, int]:
+    return small_encoder(first_layer=MotionConv)
+
+
+def added(features: Tensor, memory: Tensor) -> Tensor:
+    """A skip connection bypasses the GRU, whose output is scaled down so as not to dominate."""
+    return features + 0.2 * memory
+
+
+def concatenated(features: Tensor, memory: Tensor) -> Tensor:
+    return torch.cat([features, 0.5 * memory], dim=1)
+
+
+ENCODERS = {"deep": deep_encoder, "small": small_encoder, "motion": motion_encoder}
+SKIP_CONNECTIONS = {"small": added, "motion": concatenated}
+
+
+# ---- Running it: run folder, checkpoints, evaluation and video. The algorithm ends above. ----
+
+from common import harness  # noqa: E402
+
+
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = harness.Parser(SCRIPT, __doc__, PRESETS, device=False)
+    parser.set_defaults(save_every=100_000, eval_every=1_000_000)
+    return parse_flags(parser, argv)
+
+
+def unless_atari(args: argparse.Namespace, make_env: MakeEnv) -> MakeEnv | None:
+    """The harness makes and checks every environment but Atari, which has its own emulator."""
+    return None if atari_game(args.env) else make_env
 
 
 def work(
-    parent: Parent, args: argparse.Namespace, shared: ActorCritic, optimizer: SharedAdam
+    parent: harness.Parent, args: argparse.Namespace, shared: ActorCritic, optimizer: SharedAdam
 ) -> None:
-    """One worker process: copy, play, learn, over and over."""
-    rng = np.random.default_rng(parent.seed)
-    local = copy.deepcopy(shared)
-    with closing(make_envs(args, args.num_envs, parent.make_env)) as envs:
-        observation = envs.reset(parent.seed)
-        memory = torch.zeros(args.num_envs, local.memory_size)
-        while parent.running:
-            local.load_state_dict(shared.state_dict())
-            rollout, observation, memory, episodes = collect_rollout(
-                local, envs, observation, memory, args, rng
-            )
-            loss, logged = a3c_loss(rollout, args, parent.step)
-            lr = learning_rate_at(parent.step, args.lr, args.total_steps, args.anneal_lr)
-            lr = falling(lr, parent.step, args.lr_halved_at)
-            update(local, optimizer, loss, lr, args.max_grad_norm)
-            parent.report(args.num_envs * args.num_steps, episodes, {**logged, "lr": lr})
-
-
-def make_envs(
-    args: argparse.Namespace,
-    num_envs: int,
-    make_env: MakeEnv | None = None,
-    training: bool = True,
-    viewer: Viewer | None = None,
-) -> AtariGames | GymEnvs:
-    if not atari_game(args.env):
-        return GymEnvs(args, num_envs, Discrete, make_env, training, viewer)
-    screen = SCREENS[args.network]
-    return AtariGames(args, num_envs, **screen, longest=10_000, threads=1, viewer=viewer)
+    """What each worker process runs. The parent keeps the books, and says when to stop."""
+    make_env = unless_atari(args, harness.env_maker(args, parent.make_env))
+    with closing(build_envs(args, make_env)) as envs:
+        agent, step = Agent(shared, optimizer), torch.tensor(parent.step)
+        harness.report_to(parent, learn(args, envs, agent, parent.seed, step), step)
 
 
 def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
-    """Start the workers, and keep the books until the run stops. Returns the run folder."""
-    run = Run(args, make_env)
-    if run.complete:
-        return run.folder
-    args = run.args
-    check_portable(make_env)
-    tune_process(threads=1)
-    torch.manual_seed(run.seed)
-
-    with closing(make_envs(args, 1, make_env, training=False)) as env:  # to measure and evaluate
-        shared = ActorCritic(env.spaces["observation"], env.spaces["actions"], args.network)
-        if isinstance(env, AtariGames) and args.network != "deep" and run.step == 0:
-            shared.mean_frame.copy_(torch.from_numpy(env.mean_frame(run.seed)))
-        shared.share_memory()
-        optimizer = SharedAdam(shared.parameters(), (args.beta1, args.beta2), args.optimizer_eps)
+    """Train until a stopping flag says otherwise, and return the run folder."""
+    with harness.Run(args, make_env) as run:
+        if run.complete:
+            return run.folder
+        args = run.args
+        harness.check_portable(make_env)
+        env = run.own(build_envs(args, unless_atari(args, run.make_env), training=False))
+        agent = build_agent(args, env, run.seed, run.step)
         if not args.eval_every:
             env.close()  # it may hold something that a worker needs
-
-        with (
-            run.open(env, ["loss", "entropy", "lr"], model=shared, optimizer=optimizer),
-            Workers(run, work, make_env, args, shared, optimizer) as workers,
-        ):
-            for report in workers:
-                run.advance(report.steps, report.episodes)
-                run.log(**report.losses)
-                if run.passed(args.eval_every):
-                    snapshot = copy.deepcopy(shared)  # other workers may still be updating
-                    run.record_evaluation(evaluate(snapshot, env, args, run), snapshot)
-                run.report_and_save()
+        run.start(env, agent)
+        workers = run.enter_context(harness.Workers(run, work, make_env, args, *agent))
+        for _ in run.follow(workers):
+            if run.passed(args.eval_every):
+                snapshot = copy.deepcopy(agent.shared)  # other workers may still be updating
+                run.record_evaluation(evaluate(snapshot, env, args, run), snapshot)
     return run.folder
 
 
@@ -374,46 +452,34 @@ class Policy:
 
 
 def load_policy(path: str | Path, seed: int | None = None) -> Policy:
-    checkpoint = load_checkpoint(path, SCRIPT)
+    checkpoint = harness.load_checkpoint(path, SCRIPT)
     spaces = checkpoint["spaces"]
     network = ActorCritic(spaces["observation"], spaces["actions"], checkpoint["config"]["network"])
-    restore(network, checkpoint, "model")
+    harness.restore(network, checkpoint, "model")
     return Policy(network, spaces, seed)
 
 
 def evaluate(
-    network: ActorCritic, env: Envs, args: argparse.Namespace, run: Run | None = None
+    network: ActorCritic, env: Envs, args: argparse.Namespace, run: harness.Run | None = None
 ) -> list[Episode]:
-    """Play whole episodes one after another, on a random stream that training never sees."""
-    seed = seed_for(args.seed, "validation" if run else "evaluation")  # best.pt gets a fair test
-    policy, observation = Policy(network, env.spaces, seed), env.reset(seed)
-    episodes: list[Episode] = []
-    while len(episodes) < args.eval_episodes and not (run and run.interrupted):
-        step = env.step(np.array([policy.act(observation[0])]))
-        observation = step.observation
-        episodes += step.episodes
-        if step.restarted[0]:
-            policy.reset()
-    return episodes
+    return harness.play_episodes(lambda seed: Policy(network, env.spaces, seed), env, args, run)
 
 
 def play(args: argparse.Namespace) -> None:
     network = load_policy(args.eval).network
-    with watch(args) as viewer, closing(make_envs(args, 1, training=False, viewer=viewer)) as env:
-        check_spaces(load_checkpoint(args.eval, SCRIPT), env.spaces)
-        say(env.description)
+    with harness.Playback(args) as playback:
+        env = playback.start(
+            build_envs(args, unless_atari(args, playback.make_env), training=False)
+        )
         episodes = evaluate(network, env, args)
-    print_scores(args.env, episodes)
+    harness.print_scores(args.env, episodes)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    try:
-        args = parse_args(argv)
-        play(args) if args.eval else train(args)
-    except BaseException as error:
-        return exit_code(error)
-    return 0
+    return harness.run_command(argv, parse_args, train, play)
 
 
-if __name__ == "__main__":
+__getattr__ = harness.old_script_names(SCRIPT)  # for programs written against earlier releases
+
+if __name__ == "__main__" and not in_notebook(globals()):
     sys.exit(main())

@@ -1,7 +1,7 @@
 """Double DQN on Atari (van Hasselt, Guez and Silver 2016, arXiv:1509.06461).
 
 Q-learning moves Q(s, a) towards r + gamma * max Q(s', .). A maximum over noisy estimates is too
-high, so Double DQN lets the online network choose the action and a slow copy of it give the value:
+high, so Double DQN lets the online network choose the action and the target network value it:
 
     y = r + gamma * Q_target(s', argmax_a Q_online(s', a))
 
@@ -9,44 +9,49 @@ high, so Double DQN lets the online network choose the action and a slow copy of
     python ddqn_atari.py --eval runs/pong/latest.pt --eval-episodes 1 --video pong.mp4
     python ddqn_atari.py --env BreakoutNoFrameskip-v4
 
-Unlike the paper, the defaults run 10M steps rather than 50M, use Adam rather than RMSprop, and let
-epsilon fall on to 0.01. `--preset fast` adds a tiny network, a dueling head, n-step returns,
+Unlike the paper, the defaults run 10M steps rather than 50M, use Adam rather than RMSprop, and go
+on lowering epsilon below 0.1. `--preset fast` adds a tiny network, a dueling head, n-step returns,
 many games at once, and a falling learning rate.
 
 Shapes: N games, B transitions in a batch, n steps in a transition, A actions.
 
-As one file: python tools/bundle.py ddqn_atari.py -o my_ddqn.py
+As one file: python tools/bundle.py ddqn_atari.py --bare -o my_ddqn.py
 """
 
 import argparse
 import copy
+import functools
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 # Torch's idle threads spin on the cores that the emulator needs. It reads this once, as it loads.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 import numpy as np
 import torch
-from common.checkpoint import check_spaces, load_checkpoint, restore
-from common.cli import Parser, count, decay_rate, fraction, positive, positive_count
-from common.run import Run
-from common.viewer import print_scores, watch
 from torch import Tensor, nn
 
-from common.atari import AtariGames
-from common.errors import UsageError, exit_code, say
+from common.atari import AtariBatch
+from common.errors import UsageError
+from common.flags import (
+    FlagParser,
+    count,
+    decay_rate,
+    fraction,
+    in_notebook,
+    positive,
+    positive_count,
+)
 from common.frame_replay import FrameReplay, Transitions
 from common.machine import cpu_count, pick_device, tune_process
-from common.step import Episode, seed_for
+from common.step import Envs, Episode, Report, averaged
 
 SCRIPT = "ddqn_atari"
 FRAME_SIZE = {"nature": 84, "small": 42, "tiny": 42}
-EVALUATION_EPSILON = 0.001
 LR_AND_EPS = {"adam": (1e-4, 1e-5), "rmsprop": (2.5e-4, 0.01)}  # unless flags say otherwise
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -71,10 +76,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = Parser(SCRIPT, __doc__, PRESETS)
+def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Namespace:
     parser.set_defaults(env="BreakoutNoFrameskip-v4", preset="classic", total_steps=10_000_000)
-    parser.set_defaults(save_every=50_000, eval_every=250_000)
     switch = argparse.BooleanOptionalAction
     # fmt: off
     add = parser.add_argument_group("Double DQN (cadences count steps over all games)").add_argument
@@ -86,49 +89,56 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--gamma", type=fraction, default=0.99, help="discount")
     add("--buffer-size", type=positive_count, default=1_000_000, help="steps in the replay memory")
     add("--batch-size", type=positive_count, default=32, help="transitions in an update")
-    add("--burnin", type=count, default=50_000, help="steps stored before the first update")
+    add("--warmup", "--burnin", dest="burnin", type=count, default=50_000,
+        help="random steps stored before the first update")
     add("--train-every", type=positive_count, default=4, help="steps between updates")
     add("--sync-every", type=positive_count, default=10_000, help="steps between target copies")
     add = parser.add_argument_group("exploration").add_argument
-    add("--eps-initial", type=fraction, default=1.0, help="epsilon when the burn-in ends")
-    add("--eps-min", type=fraction, default=0.1, help="epsilon after its first, quick fall")
-    add("--eps-decay-over", type=count, default=1_000_000, help="steps of that fall")
-    add("--eps-final", type=fraction, default=0.01, help="epsilon after a second, slow fall")
-    add("--eps-final-over", type=count, default=24_000_000, help="steps of that fall")
+    add("--eps-initial", type=fraction, default=1.0, help="epsilon when the warm-up ends")
+    add("--eps-min", type=fraction, default=0.1, help="epsilon after a quick linear decay")
+    add("--eps-decay-over", type=count, default=1_000_000, help="steps of that decay")
+    add("--eps-final", type=fraction, default=0.01, help="after a slow one; at most --eps-min")
+    add("--eps-final-over", type=count, default=24_000_000, help="steps of that decay")
     add = parser.add_argument_group("optimiser").add_argument
     add("--optimizer", choices=list(LR_AND_EPS), default="adam", help="update rule")
-    add("--lr", type=positive, help="learning rate; default: 1e-4, or 2.5e-4 for RMSprop")
+    add("--lr", type=positive, help="learning rate; if not given 1e-4, for RMSprop 2.5e-4")
     add("--lr-halved-at", type=count, default=0, help="N in lr / (1 + step / N); 0 for never")
-    add("--optimizer-eps", type=positive, help="in the denominator; default: 1e-5, RMSprop 0.01")
-    add("--alpha", type=decay_rate, default=0.95, help="RMSprop's decay of squared gradients")
+    add("--optimizer-eps", type=positive, help="in the denominator; 1e-5, for RMSprop 0.01")
+    add("--beta2", type=decay_rate, default=0.999, help="decay of squared gradients; RMSprop: 0.95")
+    add("--alpha", type=decay_rate, default=0.95, help="an older name of --beta2, for RMSprop only")
     add("--momentum", type=decay_rate, default=0.95, help="RMSprop's momentum")
-    add("--centered", action=switch, default=False, help="RMSprop divides by the variance")
+    add("--centered", action=switch, default=False, help="RMSprop subtracts the squared mean")
     # fmt: on
-    args = parser.parse(argv)
-    lr, eps = LR_AND_EPS[args.optimizer]
-    args.lr, args.optimizer_eps = args.lr or lr, args.optimizer_eps or eps
-    if args.optimizer == "adam" and parser.given(argv).keys() & {"alpha", "momentum", "centered"}:
+    args, given = parser.parse(argv), parser.given(argv)  # all settings, and those that were typed
+    default_lr, default_eps = LR_AND_EPS[args.optimizer]
+    args.lr = args.lr or default_lr
+    args.optimizer_eps = args.optimizer_eps or default_eps
+    if args.optimizer == "rmsprop":
+        args.alpha = given.get("beta2", args.alpha)
+    elif given.keys() & {"alpha", "momentum", "centered"}:
         raise UsageError("--alpha, --momentum and --centered need --optimizer rmsprop")
     if args.burnin > args.buffer_size:
-        raise UsageError(f"--burnin {args.burnin} must fit in --buffer-size {args.buffer_size}")
+        raise UsageError(f"--warmup {args.burnin} must fit in --buffer-size {args.buffer_size}")
     return args
 
 
-class MotionConv(nn.Conv2d):
-    """Sees what stands still in all four frames, such as the score, at a fifth of its contrast."""
+def nature_encoder() -> tuple[nn.Sequential, int]:
+    """DQN's layers for 84x84 frames (Mnih et al. 2015), and the number of features they give."""
+    return nn.Sequential(
+        nn.Conv2d(4, 32, 8, stride=4), nn.ReLU(),  # (N, 32, 20, 20)
+        nn.Conv2d(32, 64, 4, stride=2), nn.ReLU(),  # (N, 64, 9, 9)
+        nn.Conv2d(64, 64, 3, stride=1), nn.ReLU(),  # (N, 64, 7, 7)
+        nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(),
+    ), 512  # fmt: skip
 
-    def forward(self, frames: Tensor) -> Tensor:
-        # The same as taking 0.8 of the frames' mean from each frame, for far less work.
-        weight = self.weight - 0.8 * self.weight.mean(dim=1, keepdim=True)
-        return nn.functional.conv2d(frames, weight, self.bias, self.stride)
 
-
-class RowAndColumnSums(nn.Module):
-    """In place of Flatten: what is learned of one spot then holds along its row and its column."""
-
-    def forward(self, maps: Tensor) -> Tensor:  # (B, C, H, W) to (B, (H + W) * C)
-        maps = maps.permute(0, 2, 3, 1)  # as they lie in memory
-        return torch.cat([maps.sum(dim=2), maps.sum(dim=1)], dim=1).flatten(1)
+def init_orthogonal(module: nn.Module, gain: float) -> None:
+    """Orthogonal weights, which preserve the activations' norm, and biases of 0."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.orthogonal_(layer.weight, gain)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
 
 
 class QNetwork(nn.Module):
@@ -138,54 +148,34 @@ class QNetwork(nn.Module):
 
     def __init__(self, num_actions: int, network: str = "nature", dueling: bool = False) -> None:
         super().__init__()
-        # fmt: off
-        if network == "nature":
-            self.scale, features, head_gain = 255.0, 512, 1.0
-            self.trunk = nn.Sequential(
-                nn.Conv2d(4, 32, 8, stride=4), nn.ReLU(),  # (B, 32, 20, 20)
-                nn.Conv2d(32, 64, 4, stride=2), nn.ReLU(),  # (B, 64, 9, 9)
-                nn.Conv2d(64, 64, 3, stride=1), nn.ReLU(),  # (B, 64, 7, 7)
-                nn.Flatten(), nn.Linear(3136, features), nn.ReLU(),
-            )
-        elif network == "small":  # given the mean frame, these two see what moves, at high contrast
-            self.scale, features, head_gain = 16.0, 128, 0.01
-            self.trunk = nn.Sequential(
-                nn.Conv2d(4, 16, 4, stride=2), nn.ReLU(),  # (B, 16, 20, 20)
-                nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (B, 32, 9, 9)
-                nn.Flatten(), nn.Linear(2592, features), nn.LayerNorm(features), nn.ReLU(),
-            )
-        else:
-            self.scale, features, head_gain = 16.0, 256, 0.01
-            self.trunk = nn.Sequential(
-                MotionConv(4, 16, 6, stride=3), nn.ReLU(),  # (B, 16, 13, 13)
-                nn.Conv2d(16, 32, 3, stride=2), nn.ReLU(),  # (B, 32, 6, 6)
-                RowAndColumnSums(), nn.Linear(384, features), nn.LayerNorm(features), nn.ReLU(),
-            )
-        # fmt: on
-        self.register_buffer("mean_frame", torch.zeros(FRAME_SIZE[network], FRAME_SIZE[network]))
         self.dueling = dueling
-        self.head = nn.Linear(features, num_actions + dueling)
-        # Under torch's own initialisation a ball's signal fades with each layer of the large trunk.
-        trunk = [(layer, math.sqrt(2)) for layer in self.trunk] if network == "nature" else []
-        for layer, gain in [*trunk, (self.head, head_gain)]:
-            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
-                nn.init.orthogonal_(layer.weight, gain)
-                nn.init.zeros_(layer.bias)
+        self.trunk, features = ENCODERS[network]()
+        # A dueling head has one more output: the state's value, and then each action's advantage.
+        self.head = nn.Linear(features, num_actions + 1 if dueling else num_actions)
+        if network == "nature":  # torch's own initialisation shrinks activations at each layer
+            init_orthogonal(self.trunk, gain=math.sqrt(2))
+        init_orthogonal(self.head, gain=1.0 if network == "nature" else 0.01)
+        # The input is (frames - mean_frame) / scale. Only the small encoders have a mean frame.
+        self.register_buffer("mean_frame", torch.zeros(FRAME_SIZE[network], FRAME_SIZE[network]))
+        self.scale = 255.0 if network == "nature" else 16.0
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # quicker on a CPU
 
-    def forward(self, frames: Tensor) -> Tensor:  # (B, 4, H, W) uint8
-        layout = torch.channels_last  # the replay's too. Subtraction is quick only between equals
-        frames = frames.to(self.mean_frame.device, memory_format=layout)
-        background = self.mean_frame.expand_as(frames[:1]).contiguous(memory_format=layout)
-        output = self.head(self.trunk((frames - background).div_(self.scale)))
+    def forward(self, frames: Tensor) -> Tensor:  # (N, 4, H, W) uint8
+        output = self.head(self.trunk(scaled_pixels(frames, self.mean_frame, self.scale)))
         if not self.dueling:
-            return output  # (B, A)
+            return output  # (N, A)
         value, advantage = output[:, :1], output[:, 1:]
         return value + advantage - advantage.mean(dim=1, keepdim=True)
 
 
+class Agent(NamedTuple):
+    online: QNetwork
+    target: QNetwork
+    optimizer: torch.optim.Optimizer
+
+
 def epsilon_at(step: int, burnin: int, initial: float, *falls: tuple[float, int]) -> float:
-    """1 during the burn-in, then from `initial` down each (level, steps) of `falls` in turn."""
+    """Piecewise linear: 1 in the warm-up, then from `initial` through each (end value, steps)."""
     if step < burnin:
         return 1.0
     epsilon, elapsed = initial, step - burnin
@@ -200,7 +190,10 @@ def epsilon_at(step: int, burnin: int, initial: float, *falls: tuple[float, int]
 def epsilon_greedy(
     network: QNetwork, frames: np.ndarray, epsilon: float, rng: np.random.Generator
 ) -> np.ndarray:
-    action = rng.integers(network.head.out_features - network.dueling, size=len(frames))  # (N,)
+    """For each game a random action with probability `epsilon`, and otherwise the best."""
+    outputs = network.head.out_features
+    num_actions = outputs - 1 if network.dueling else outputs
+    action = rng.integers(num_actions, size=len(frames))  # (N,)
     greedy = rng.random(len(frames)) >= epsilon
     if greedy.any():
         best = network(torch.tensor(frames)).argmax(dim=1).cpu().numpy()
@@ -211,9 +204,13 @@ def epsilon_greedy(
 def n_step_return(
     rewards: Tensor, steps: Tensor, terminal: Tensor, gamma: float
 ) -> tuple[Tensor, Tensor]:
-    """The discounted sum of (B, n) rewards, and the discount of the value that follows them."""
+    """The discounted sum of (B, n) rewards, and the discount of the value that follows them.
+
+    `steps` is n, or fewer where an episode ended. The rewards after that are 0.
+    """
     powers = gamma ** torch.arange(rewards.shape[1], device=rewards.device)
-    return (rewards * powers).sum(dim=1), gamma**steps * ~terminal
+    discount = torch.where(terminal, 0.0, gamma**steps)  # a terminal state has no value
+    return (rewards * powers).sum(dim=1), discount
 
 
 def double_q_target(
@@ -222,6 +219,16 @@ def double_q_target(
     """One network's Q(s', .) picks the next action, and the other's says what it is worth."""
     best = chooser_q.argmax(dim=1, keepdim=True)  # (B, 1)
     return reward + discount * target_q.gather(1, best).squeeze(1)  # (B,)
+
+
+def falling(start: float, step: int, halved_at: int) -> float:
+    """Inverse time decay: half of `start` at step `halved_at`, a third at twice that, and so on."""
+    return start / (1 + step / halved_at) if halved_at else start
+
+
+def times_due(every: int, step: int, stride: int) -> int:
+    """The multiples of `every` in the last `stride` steps. `step % every == 0` would miss some."""
+    return step // every - (step - stride) // every
 
 
 def update(
@@ -233,8 +240,10 @@ def update(
     double: bool = True,
 ) -> dict[str, float]:
     """One gradient step on the Huber loss between Q(s, a) and its target."""
-    tensors = (torch.as_tensor(array, device=online.mean_frame.device) for array in batch)
-    frames, action, rewards, steps, terminal, next_frames = tensors
+    tensor = functools.partial(torch.as_tensor, device=online.mean_frame.device)
+    frames, next_frames = tensor(batch.observation), tensor(batch.next_observation)  # (B, 4, H, W)
+    action, rewards = tensor(batch.action), tensor(batch.rewards)  # (B,), (B, n)
+    steps, terminal = tensor(batch.steps), tensor(batch.terminal)  # (B,)
     with torch.no_grad():
         reward, discount = n_step_return(rewards, steps, terminal, gamma)
         target_q = target(next_frames)  # (B, A)
@@ -248,72 +257,151 @@ def update(
     return {"loss": loss.item(), "mean_q": q.mean().item()}
 
 
-def learning_rate_at(step: int, lr: float, halved_at: int) -> float:
-    return lr / (1 + step / halved_at) if halved_at else lr
+def learn(
+    args: argparse.Namespace, games: AtariBatch, agent: Agent, seed: int, step: int = 0
+) -> Iterator[Report]:
+    """Act, learn and store, for ever. Yields after each step of the N games."""
+    online, target, optimizer = agent
+    rng, num_envs = np.random.default_rng(seed), games.num_envs
+    replay = FrameReplay(args.buffer_size, num_envs, games.spaces["observation"], args.n_step)
+    quick_fall = args.eps_min, args.eps_decay_over
+    slow_fall = min(args.eps_final, args.eps_min), args.eps_final_over
+    frames = games.reset(seed)
+    while True:
+        epsilon = epsilon_at(step, args.burnin, args.eps_initial, quick_fall, slow_fall)
+        action = epsilon_greedy(online, frames, epsilon, rng)
+        games.send(action)  # the games play on their own threads while the network learns
+
+        losses = []
+        if len(replay) >= max(args.burnin, 1):  # not `step`, which need not start at 0
+            optimizer.param_groups[0]["lr"] = falling(args.lr, step, args.lr_halved_at)
+            for _ in range(times_due(args.train_every, step, num_envs)):
+                batch = replay.sample(args.batch_size, rng)
+                losses.append(update(online, target, optimizer, batch, args.gamma, args.double))
+
+        result = games.receive()
+        replay.add(frames, action, np.sign(result.reward), result)  # rewards clipped to -1, 0, 1
+        frames = result.observation
+        step += num_envs
+        if times_due(args.sync_every, step, num_envs):
+            target.load_state_dict(online.state_dict())  # a hard update
+        yield Report(num_envs, result.episodes, {"epsilon": epsilon, **averaged(losses)})
+
+
+def build_envs(args: argparse.Namespace, training: bool = True) -> AtariBatch:
+    return AtariBatch(
+        args.env,
+        num_envs=args.num_envs if training else 1,
+        size=FRAME_SIZE[args.network],
+        threads=thread_count(args.network),
+        env_kwargs=args.env_kwargs,
+        max_episode_steps=args.max_episode_steps,
+    )
 
 
 def make_optimizer(network: QNetwork, args: argparse.Namespace) -> torch.optim.Optimizer:
     weights, eps = network.parameters(), args.optimizer_eps
     if args.optimizer == "adam":  # fused is one pass over the weights in place of ten
-        return torch.optim.Adam(weights, args.lr, eps=eps, fused=True)
+        betas = 0.9, getattr(args, "beta2", 0.999)  # settings from before --beta2 lack it
+        return torch.optim.Adam(weights, args.lr, betas, eps, fused=True)
     return torch.optim.RMSprop(
         weights, args.lr, args.alpha, eps, momentum=args.momentum, centered=args.centered
     )
 
 
+def build_agent(args: argparse.Namespace, games: AtariBatch, seed: int, step: int = 0) -> Agent:
+    tune_process(thread_count(args.network))
+    torch.manual_seed(seed)
+    online = QNetwork(games.num_actions, args.network, args.dueling).to(pick_device(args.device))
+    if args.network != "nature" and step == 0:  # later it comes with the saved weights
+        online.mean_frame.copy_(torch.from_numpy(games.mean_frame(seed)))
+    return Agent(online, copy.deepcopy(online), make_optimizer(online, args))
+
+
+# ---- What only makes it quicker: threads, memory layout and smaller encoders ----
+
+
+def thread_count(network: str) -> int:
+    """A small network shares the cores with the games, half each. A large one needs them all."""
+    return cpu_count() if network == "nature" else max(cpu_count() // 2, 1)
+
+
+def scaled_pixels(frames: Tensor, mean_frame: Tensor, scale: float) -> Tensor:
+    """(frames - mean_frame) / scale. Subtraction is quick only if both have one memory layout."""
+    frames = frames.to(mean_frame.device, memory_format=torch.channels_last)
+    background = mean_frame.expand_as(frames[:1]).contiguous(memory_format=torch.channels_last)
+    return (frames - background).div_(scale)
+
+
+class MotionConv(nn.Conv2d):
+    """Subtracts 0.8 of each pixel's mean over the frames, so motion stands out from the rest."""
+
+    def forward(self, frames: Tensor) -> Tensor:
+        if self.groups > 1:  # no filter sees all the frames
+            return super().forward(frames - 0.8 * frames.mean(dim=1, keepdim=True))
+        # The same, for far less work: take the mean from the weights instead of the frames.
+        weight = self.weight - 0.8 * self.weight.mean(dim=1, keepdim=True)
+        return self._conv_forward(frames, weight, self.bias)
+
+
+class RowAndColumnSums(nn.Module):
+    """In place of Flatten: sum-pools each feature map over its rows, and over its columns."""
+
+    def forward(self, maps: Tensor) -> Tensor:  # (N, C, H, W) to (N, (H + W) * C)
+        maps = maps.permute(0, 2, 3, 1)  # (N, H, W, C), which is no copy under channels_last
+        return torch.cat([maps.sum(dim=2), maps.sum(dim=1)], dim=1).flatten(1)
+
+
+def small_encoder() -> tuple[nn.Sequential, int]:
+    """For 42x42 frames."""
+    return nn.Sequential(
+        nn.Conv2d(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
+        nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (N, 32, 9, 9)
+        nn.Flatten(), nn.Linear(2592, 128), nn.LayerNorm(128), nn.ReLU(),
+    ), 128  # fmt: skip
+
+
+def tiny_encoder() -> tuple[nn.Sequential, int]:
+    """For 42x42 frames, with half the arithmetic of the small one."""
+    return nn.Sequential(
+        MotionConv(4, 16, 6, stride=3), nn.ReLU(),  # (N, 16, 13, 13)
+        nn.Conv2d(16, 32, 3, stride=2), nn.ReLU(),  # (N, 32, 6, 6)
+        RowAndColumnSums(), nn.Linear(384, 256), nn.LayerNorm(256), nn.ReLU(),
+    ), 256  # fmt: skip
+
+
+ENCODERS = {"nature": nature_encoder, "small": small_encoder, "tiny": tiny_encoder}
+
+
+# ---- Running it: run folder, checkpoints, evaluation and video. The algorithm ends above. ----
+
+from common import harness  # noqa: E402
+
+
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = harness.Parser(SCRIPT, __doc__, PRESETS)
+    parser.set_defaults(save_every=50_000, eval_every=250_000)
+    return parse_flags(parser, argv)
+
+
 def train(args: argparse.Namespace) -> Path:
     """Train until a stopping flag says otherwise, and return the run folder."""
-    run = Run(args)
-    if run.complete:
-        return run.folder
-    device, size = pick_device(args.device), FRAME_SIZE[args.network]
-    run.check_replay(FrameReplay.bytes_needed(args.buffer_size, size), args.burnin)
-    # A small network learns while the games play, each on half of the cores. A large one needs all.
-    threads = cpu_count() if args.network == "nature" else max(cpu_count() // 2, 1)
-    tune_process(threads)
-    torch.manual_seed(run.seed)
-    rng = np.random.default_rng(run.seed)
-
-    games = AtariGames(args, args.num_envs, size, threads=threads)
-    eval_game = AtariGames(args, 1, size) if args.eval_every else None
-    online = QNetwork(games.num_actions, args.network, args.dueling).to(device)
-    if args.network != "nature" and run.step == 0:
-        online.mean_frame.copy_(torch.from_numpy(games.mean_frame(run.seed)))
-    target = copy.deepcopy(online)
-    optimizer = make_optimizer(online, args)
-    replay = FrameReplay(args.buffer_size, args.num_envs, [4, size, size], args.n_step)
-    falls = (
-        (args.eps_min, args.eps_decay_over),
-        (min(args.eps_final, args.eps_min), args.eps_final_over),
-    )
-
-    columns = ["epsilon", "mean_q", "loss"]
-    with run.open(games, columns, model=online, target=target, optimizer=optimizer):
-        frames = games.reset(run.seed)
-        while run.running:
-            epsilon = epsilon_at(run.step, args.burnin, args.eps_initial, *falls)
-            action = epsilon_greedy(online, frames, epsilon, rng)
-            games.send(action)  # the games play on their own threads while the network learns
-
-            if len(replay) >= max(args.burnin, 1):  # not run.step: a resumed memory starts empty
-                lr = learning_rate_at(run.step, args.lr, args.lr_halved_at)
-                optimizer.param_groups[0]["lr"] = lr
-                for _ in range(run.passed(args.train_every)):
-                    batch = replay.sample(args.batch_size, rng)
-                    run.log(**update(online, target, optimizer, batch, args.gamma, args.double))
-
-            step = games.receive()
-            replay.add(frames, action, np.sign(step.reward), step)
-            frames = step.observation
-            run.advance(args.num_envs, step.episodes)
-            if run.passed(args.sync_every):
-                target.load_state_dict(online.state_dict())
-
-            run.log(epsilon=epsilon)
+    with harness.Run(args) as run:
+        if run.complete:
+            return run.folder
+        replay_bytes = FrameReplay.bytes_needed(args.buffer_size, FRAME_SIZE[args.network])
+        run.check_replay(replay_bytes, args.burnin)
+        games = build_envs(args)
+        eval_game = build_envs(args, training=False) if args.eval_every else None
+        agent = build_agent(args, games, run.seed, run.step)
+        run.start(games, agent)
+        for _ in run.follow(learn(args, games, agent, run.seed, run.step)):
             if eval_game and run.passed(args.eval_every):
-                run.record_evaluation(evaluate(online, eval_game, args, run), online)
-            run.report_and_save()
+                run.record_evaluation(evaluate(agent.online, eval_game, args, run), agent.online)
     return run.folder
+
+
+EVALUATION_EPSILON = 0.001
 
 
 class Policy:
@@ -331,45 +419,31 @@ class Policy:
 
 
 def load_policy(path: str | Path, seed: int | None = None) -> Policy:
-    checkpoint = load_checkpoint(path, SCRIPT)
+    checkpoint = harness.load_checkpoint(path, SCRIPT)
     config = checkpoint["config"]
     network = QNetwork(checkpoint["spaces"]["actions"], config["network"], config["dueling"])
-    restore(network, checkpoint, "model")
+    harness.restore(network, checkpoint, "model")
     return Policy(network, seed)
 
 
 def evaluate(
-    network: QNetwork, game: AtariGames, args: argparse.Namespace, run: Run | None = None
+    network: QNetwork, game: Envs, args: argparse.Namespace, run: harness.Run | None = None
 ) -> list[Episode]:
-    """Play whole games one after another, on a random stream that training never sees."""
-    seed = seed_for(args.seed, "validation" if run else "evaluation")  # best.pt gets a fair test
-    policy, observation = Policy(network, seed), game.reset(seed)
-    episodes: list[Episode] = []
-    while len(episodes) < args.eval_episodes and not (run and run.interrupted):
-        step = game.step(np.array([policy.act(observation[0])]))
-        observation = step.observation
-        episodes += step.episodes
-    return episodes
+    return harness.play_episodes(lambda seed: Policy(network, seed), game, args, run)
 
 
 def play(args: argparse.Namespace) -> None:
     network = load_policy(args.eval).network.to(pick_device(args.device))
-    with watch(args) as viewer:
-        game = AtariGames(args, 1, FRAME_SIZE[args.network], viewer=viewer)
-        check_spaces(load_checkpoint(args.eval, SCRIPT), game.spaces)
-        say(game.description)
-        episodes = evaluate(network, game, args)
-    print_scores(args.env, episodes)
+    with harness.Playback(args) as playback:
+        episodes = evaluate(network, playback.start(build_envs(args, training=False)), args)
+    harness.print_scores(args.env, episodes)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    try:
-        args = parse_args(argv)
-        play(args) if args.eval else train(args)
-    except BaseException as error:
-        return exit_code(error)
-    return 0
+    return harness.run_command(argv, parse_args, train, play)
 
 
-if __name__ == "__main__":
+__getattr__ = harness.old_script_names(SCRIPT)  # for programs written against earlier releases
+
+if __name__ == "__main__" and not in_notebook(globals()):
     sys.exit(main())

@@ -1,7 +1,7 @@
 """RDPG, the recurrent deterministic policy gradient (Heess et al. 2015, arXiv:1512.04455).
 
-DDPG for tasks where one observation is not enough. Actor and critic each sum the history h up in an
-LSTM, and both are trained through time on replayed stretches of episodes:
+DDPG for tasks where one observation is not enough. Actor and critic each summarise the history h in
+an LSTM, and both are trained through time on replayed stretches of episodes:
 
     critic: Q(h_t, a_t) -> r_t + gamma Q'(h_t+1, mu'(h_t+1))        actor: maximise Q(h_t, mu(h_t))
 
@@ -10,36 +10,41 @@ LSTM, and both are trained through time on replayed stretches of episodes:
     python rdpg.py --hide-velocity --memory none
 
 Unlike the paper, it learns from short windows unless told `--trajectory-length 0`, updates as it
-plays, and passes each LSTM's input round it as well. The default, `--preset fast`, also scales the
-rewards, anneals the learning rates and keeps the actor off the flat ends of its tanh.
+plays, uses the Huber loss, and has a skip connection round each LSTM. The default, `--preset fast`,
+also scales the rewards, anneals the learning rates and penalises an actor whose tanh saturates.
 
-Shapes: T steps in a window, B windows in a batch, A action dimensions.
+Shapes: T steps in a window, its context included, B windows in a batch, A action dimensions.
 
-As one file: python tools/bundle.py rdpg.py -o my_rdpg.py
+As one file: python tools/bundle.py rdpg.py --bare -o my_rdpg.py
 """
 
 import argparse
 import copy
+import functools
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from common.checkpoint import check_spaces, load_checkpoint, restore
-from common.cli import Parser, count, fraction, non_negative, positive, positive_count
-from common.run import Run
-from common.viewer import print_scores, watch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from common.envs import GymEnvs, MakeEnv, as_batch_of_one, to_bounds
+from common.envs import GymBatch, MakeEnv, as_batch_of_one, position_entries, to_bounds
 from common.episode_replay import EpisodeReplay, Sequences
-from common.errors import UsageError, exit_code, say
+from common.errors import UsageError
+from common.flags import (
+    FlagParser,
+    count,
+    fraction,
+    in_notebook,
+    non_negative,
+    positive,
+    positive_count,
+)
 from common.machine import pick_device, tune_process
-from common.step import Envs, Episode, seed_for
+from common.step import Envs, Episode, Report
 
 SCRIPT = "rdpg"
 State = tuple[Tensor, Tensor] | None  # an LSTM's; None is a fresh one
@@ -69,10 +74,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = Parser(SCRIPT, __doc__, PRESETS)
+def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Namespace:
     parser.set_defaults(env="Pendulum-v1", preset="fast", total_steps=15_000)
-    parser.set_defaults(save_every=5_000, eval_every=5_000)
     switch = argparse.BooleanOptionalAction
     # fmt: off
     add = parser.add_argument_group("RDPG").add_argument
@@ -81,23 +84,24 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--lstm-size", type=positive_count, default=64, help="units in each LSTM")
     add("--gamma", "--discount", type=fraction, default=0.95, help="discount")
     add("--reward-scale", type=positive, default=0.1, help="multiplies rewards, for learning only")
-    add("--action-penalty", type=non_negative, default=0.01, help="on saturating the actor's tanh")
+    add("--action-penalty", type=non_negative, default=0.01, help="on tanh inputs beyond +-1.5")
     add("--critic-lr", "--rate", type=positive, default=3e-3, help="the critic's learning rate")
     add("--actor-lr", "--prate", type=positive, default=1e-3, help="the actor's learning rate")
     add("--anneal-lr", action=switch, default=True, help="lower both to 0 at --total-steps")
-    add("--tau", type=fraction, default=0.03, help="how far the targets follow in an update")
+    add("--target-tau", "--tau", dest="tau", type=fraction, default=0.03,
+        help="how far the target networks move in a soft update")
     add = parser.add_argument_group("replay").add_argument
     add("--buffer-size", "--rmsize", type=positive_count, default=1_000_000, help="steps held")
     add("--batch-size", "--bsize", type=positive_count, default=32, help="windows in an update")
-    add("--trajectory-length", type=count, default=12, help="steps in a window; 0 for episodes")
-    add("--context-steps", type=count, default=4, help="earlier steps that only warm the LSTMs up")
+    add("--trajectory-length", type=count, default=12, help="after the context; 0 for episodes")
+    add("--context-steps", type=count, default=4, help="burn-in of the LSTMs, with no loss")
     add("--train-every", type=positive_count, default=3, help="steps between updates")
     add = parser.add_argument_group("exploration").add_argument
     add("--warmup", type=count, default=1_000, help="uniformly random steps before any update")
-    add("--ou-theta", type=fraction, default=0.7, help="the noise's pull to 0; 1 is white noise")
-    add("--ou-sigma", type=non_negative, default=0.3, help="the noise's step, in half ranges")
-    add("--noise-decay-over", type=positive_count, default=50_000, help="steps in which it fades")
-    add("--noise-floor", type=fraction, default=0.3, help="the share of it that never fades")
+    add("--ou-theta", type=fraction, default=0.7, help="Ornstein-Uhlenbeck mean reversion")
+    add("--ou-sigma", type=non_negative, default=0.3, help="its scale, for actions in -1..1")
+    add("--noise-decay-over", type=positive_count, default=50_000, help="steps to decay to 0")
+    add("--noise-floor", type=fraction, default=0.3, help="the noise's least scale")
     # fmt: on
     args = parser.parse(argv)
     if max(args.warmup, args.context_steps + 1) > args.buffer_size:
@@ -108,27 +112,31 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 
 
 class History(nn.Module):
-    """Sums up what has been seen and done. Without an LSTM it knows only what it sees now."""
+    """Summarises the observations and actions so far. With `lstm_size` 0 it has no memory."""
 
     def __init__(self, observation_size: int, action_size: int, lstm_size: int) -> None:
         super().__init__()
-        self.embed = nn.Linear(observation_size + (action_size if lstm_size else 0), 32)
+        inputs = observation_size + action_size if lstm_size else observation_size
+        self.embed = nn.Linear(inputs, 32)
         self.lstm = nn.LSTM(32, lstm_size) if lstm_size else None
         self.size = 32 + lstm_size
 
     def forward(
         self, observations: Tensor, previous_actions: Tensor, state: State = None
     ) -> tuple[Tensor, State]:
-        if self.lstm is None:  # not even the previous action, which could carry a memory
+        if self.lstm is None:  # without the previous action, which would leak history
             return self.embed(observations).relu(), None
         present = self.embed(torch.cat([observations, previous_actions], dim=-1)).relu()
         past, state = self.lstm(present, state)  # all T steps in one call
-        return torch.cat([present, past], dim=-1), state  # (T, B, size)
+        return torch.cat([present, past], dim=-1), state  # (T, B, size) with a skip connection
 
 
 def dense(inputs: int, outputs: int) -> nn.Sequential:
-    hidden = [nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU()]
-    return nn.Sequential(*hidden, nn.Linear(64, outputs))
+    return nn.Sequential(
+        nn.Linear(inputs, 64), nn.ReLU(),
+        nn.Linear(64, 64), nn.ReLU(),
+        nn.Linear(64, outputs),
+    )  # fmt: skip
 
 
 class Actor(nn.Module):
@@ -147,7 +155,7 @@ class Actor(nn.Module):
 
 
 class Critic(nn.Module):
-    """Q(h, a). The action joins after the LSTM: trying another changes no history."""
+    """Q(h, a). The action enters after the LSTM, so any action is valued on the same history."""
 
     def __init__(self, observation_size: int, action_size: int, lstm_size: int) -> None:
         super().__init__()
@@ -168,15 +176,15 @@ class Agent(NamedTuple):
     critic_optimizer: torch.optim.Optimizer
 
 
-def make_agent(observation_size: int, action_size: int, args: argparse.Namespace) -> Agent:
-    actor = Actor(observation_size, action_size, 0 if args.memory == "none" else args.lstm_size)
-    critic = Critic(observation_size, action_size, args.lstm_size if args.memory == "both" else 0)
-    target_actor, target_critic = copy.deepcopy(actor), copy.deepcopy(critic)
-    for network in actor, critic, target_actor, target_critic:
-        network.to(pick_device(args.device))
-    actor_optimizer = torch.optim.Adam(actor.parameters(), args.actor_lr, fused=True)
-    critic_optimizer = torch.optim.Adam(critic.parameters(), args.critic_lr, fused=True)
-    return Agent(actor, critic, target_actor, target_critic, actor_optimizer, critic_optimizer)
+@torch.no_grad()
+def greedy_action(
+    actor: Actor, observation: np.ndarray, previous_action: np.ndarray, state: State
+) -> tuple[np.ndarray, State]:
+    """mu(h) as (1, A), and the LSTM's new state, after one more observation."""
+    device = actor.history.embed.weight.device
+    seen = torch.tensor(observation[None], device=device)  # (1, 1, observation): T and B are 1
+    unbounded, state = actor(seen, torch.tensor(previous_action[None], device=device), state)
+    return unbounded[0].tanh().cpu().numpy(), state
 
 
 def ornstein_uhlenbeck(
@@ -187,10 +195,12 @@ def ornstein_uhlenbeck(
 
 
 def noise_scale_at(step: int, warmup: int, decay_over: int, floor: float) -> float:
+    """1 until the warm-up ends, then down in a straight line to `floor`."""
     return max(1 - max(step - warmup, 0) / decay_over, floor)
 
 
 def learning_rate_at(step: int, lr: float, total_steps: int, anneal: bool) -> float:
+    """Constant, or annealed in a straight line to 0 at `total_steps`."""
     return lr * max(1 - step / total_steps, 0) if anneal else lr
 
 
@@ -204,8 +214,9 @@ def q_targets(
     discounts: Tensor,
 ) -> Tensor:
     """r_t + discount_t Q'(h_t+1, mu'(h_t+1)). Unroll all T + 1 steps, then drop the first."""
-    next_actions = target_actor(observations, previous_actions)[0].tanh()
-    return rewards + discounts * target_critic(observations, previous_actions, next_actions)[1:]
+    unbounded, _ = target_actor(observations, previous_actions)
+    q = target_critic(observations, previous_actions, unbounded.tanh())  # (T + 1, B)
+    return rewards + discounts * q[1:]
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -213,11 +224,13 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor, lr: float) -> None:
-    """One step, with gradients for this optimiser's network alone."""
+    """One gradient step. `inputs` keeps the actor's loss out of the critic's gradients."""
     optimizer.param_groups[0]["lr"] = lr
     optimizer.zero_grad()
-    loss.backward(inputs=optimizer.param_groups[0]["params"])
-    optimizer.step()
+    trainable = [weight for weight in optimizer.param_groups[0]["params"] if weight.requires_grad]
+    if trainable:  # the whole network may be frozen
+        loss.backward(inputs=trainable)
+        optimizer.step()
 
 
 @torch.no_grad()
@@ -229,12 +242,15 @@ def soft_update(target: nn.Module, source: nn.Module, tau: float) -> None:
 def update(agent: Agent, batch: Sequences, args: argparse.Namespace, step: int) -> dict[str, float]:
     """One step for the critic, then one for the actor against the critic as it now is."""
     actor, critic, target_actor, target_critic, actor_optimizer, critic_optimizer = agent
-    tensors = (torch.as_tensor(array, device=actor.history.embed.weight.device) for array in batch)
-    observations, previous_actions, rewards, terminal, mask = tensors  # T + 1 of the first two
-    rewards, discounts = args.reward_scale * rewards, args.gamma * ~terminal
+    tensor = functools.partial(torch.as_tensor, device=actor.history.embed.weight.device)
+    observations = tensor(batch.observations)  # (T + 1, B, observation)
+    previous_actions = tensor(batch.previous_actions)  # (T + 1, B, A)
+    mask = tensor(batch.mask)  # (T, B) False on context steps and on padding
+    rewards = args.reward_scale * tensor(batch.rewards)  # (T, B)
+    discounts = torch.where(tensor(batch.terminal), 0.0, args.gamma)  # no bootstrap if terminal
     y = q_targets(target_actor, target_critic, observations, previous_actions, rewards, discounts)
-    # The action taken at step t is the one that came before observation t + 1.
-    seen, previous, taken = observations[:-1], previous_actions[:-1], previous_actions[1:]
+    seen, previous = observations[:-1], previous_actions[:-1]  # the history at each of the T steps
+    taken = previous_actions[1:]  # the action at step t is the one before observation t + 1
 
     q = critic(seen, previous, taken)
     critic_loss = masked_mean(nn.functional.smooth_l1_loss(q, y, reduction="none"), mask)
@@ -242,9 +258,10 @@ def update(agent: Agent, batch: Sequences, args: argparse.Namespace, step: int) 
     descend(critic_optimizer, critic_loss, critic_lr)
 
     unbounded, _ = actor(seen, previous)
-    excess = (unbounded.abs() - 1.5).relu()  # out there tanh has no slope to find the way back by
+    excess = (unbounded.abs() - 1.5).relu()  # beyond this tanh saturates, and its gradient vanishes
     penalty = args.action_penalty * excess.square().mean(dim=-1)
-    actor_loss = masked_mean(penalty - critic(seen, previous, unbounded.tanh()), mask)
+    policy_q = critic(seen, previous, unbounded.tanh())  # Q(h, mu(h)), which the actor maximises
+    actor_loss = masked_mean(penalty - policy_q, mask)
     actor_lr = learning_rate_at(step, args.actor_lr, args.total_steps, args.anneal_lr)
     descend(actor_optimizer, actor_loss, actor_lr)
 
@@ -252,6 +269,98 @@ def update(agent: Agent, batch: Sequences, args: argparse.Namespace, step: int) 
     soft_update(target_critic, critic, args.tau)
     terms = {"critic_loss": critic_loss, "actor_loss": actor_loss, "mean_q": masked_mean(q, mask)}
     return {name: term.item() for name, term in terms.items()}
+
+
+def learn(
+    args: argparse.Namespace, env: Envs, agent: Agent, seed: int, step: int = 0
+) -> Iterator[Report]:
+    """Act, store and learn, for ever. Yields after each step."""
+    rng, action_size = np.random.default_rng(seed), env.spaces["actions"]
+    replay = EpisodeReplay(args.buffer_size, env.spaces["observation"][0], action_size)
+    observation, new_episode = env.reset(seed), True
+    while True:
+        if new_episode:
+            state: State = None
+            action = np.zeros((1, action_size), dtype=np.float32)
+            noise = np.zeros((1, action_size))
+        # The actor is told the last action that was really taken, noise and all.
+        mu, state = greedy_action(agent.actor, observation, action, state)
+        scale = noise_scale_at(step, args.warmup, args.noise_decay_over, args.noise_floor)
+        noise = ornstein_uhlenbeck(noise, args.ou_theta, args.ou_sigma, rng)
+        if step < args.warmup:
+            action = rng.uniform(-1, 1, mu.shape).astype(np.float32)
+        else:
+            action = (mu + scale * noise).clip(-1, 1).astype(np.float32)
+
+        result = env.step(to_bounds(action, env.spaces))
+        replay.add(observation, action, result)
+        observation, new_episode = result.observation, result.restarted[0]
+        step += 1
+
+        losses = {}
+        # The replay's size and not `step`, which need not start at 0.
+        if len(replay) >= args.warmup and step % args.train_every == 0:
+            batch = replay.sample(args.batch_size, args.trajectory_length, args.context_steps, rng)
+            losses = update(agent, batch, args, step)
+        yield Report(1, result.episodes, {"noise_scale": scale, **losses})
+
+
+def build_envs(
+    args: argparse.Namespace, make_env: MakeEnv | None = None, training: bool = True
+) -> GymBatch:
+    """`make_env` stands in for --env. Without `training`, one copy to evaluate on."""
+    visible = position_entries if args.hide_velocity else None
+    limit = args.max_episode_steps
+    return GymBatch(args.env, 1, Box, make_env, args.env_kwargs, limit, training, visible)
+
+
+def make_agent(observation_size: int, action_size: int, args: argparse.Namespace) -> Agent:
+    actor = Actor(observation_size, action_size, 0 if args.memory == "none" else args.lstm_size)
+    critic = Critic(observation_size, action_size, args.lstm_size if args.memory == "both" else 0)
+    target_actor, target_critic = copy.deepcopy(actor), copy.deepcopy(critic)
+    for network in actor, critic, target_actor, target_critic:
+        network.to(pick_device(args.device))
+    actor_optimizer = torch.optim.Adam(actor.parameters(), args.actor_lr, fused=True)
+    critic_optimizer = torch.optim.Adam(critic.parameters(), args.critic_lr, fused=True)
+    return Agent(actor, critic, target_actor, target_critic, actor_optimizer, critic_optimizer)
+
+
+def build_agent(args: argparse.Namespace, env: Envs, seed: int) -> Agent:
+    if not np.isfinite([env.spaces["low"], env.spaces["high"]]).all():  # tanh has to span them
+        raise UsageError(f"{args.env} has unbounded actions. Bound them, or use a3c_continuous.py")
+    tune_process(threads=1)  # these networks are too small to gain from more
+    torch.manual_seed(seed)
+    return make_agent(env.spaces["observation"][0], env.spaces["actions"], args)
+
+
+# ---- Running it: run folder, checkpoints, evaluation and video. The algorithm ends above. ----
+
+from common import harness  # noqa: E402
+
+
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = harness.Parser(SCRIPT, __doc__, PRESETS)
+    parser.set_defaults(save_every=5_000, eval_every=5_000)
+    return parse_flags(parser, argv)
+
+
+def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
+    """Train until a stopping flag says otherwise, and return the run folder."""
+    with harness.Run(args, make_env) as run:
+        if run.complete:
+            return run.folder
+        args = run.args
+        env = run.own(build_envs(args, run.make_env))
+        if args.eval_every:
+            eval_env = run.own(build_envs(args, run.make_env, training=False))
+        sizes = env.spaces["observation"][0], env.spaces["actions"]
+        run.check_replay(EpisodeReplay.bytes_needed(args.buffer_size, *sizes), args.warmup)
+        agent = build_agent(args, env, run.seed)
+        run.start(env, agent)
+        for _ in run.follow(learn(args, env, agent, run.seed, run.step)):
+            if run.passed(args.eval_every):
+                run.record_evaluation(evaluate(agent.actor, eval_env, args, run), agent.actor)
+    return run.folder
 
 
 class Policy:
@@ -265,119 +374,44 @@ class Policy:
         self.state: State = None
         self.previous_action = np.zeros((1, self.spaces["actions"]), dtype=np.float32)
 
-    @torch.no_grad()
     def propose(self, observation: np.ndarray) -> np.ndarray:
         """Take a (1, observation) in, and return mu(h). The caller sets `previous_action`."""
-        device = self.actor.history.embed.weight.device
-        inputs = (torch.tensor(x[None], device=device) for x in (observation, self.previous_action))
-        unbounded, self.state = self.actor(*inputs, self.state)
-        return np.asarray(unbounded[0].tanh().cpu())  # (1, A)
+        mu, self.state = greedy_action(self.actor, observation, self.previous_action, self.state)
+        return mu
 
     def act(self, observation: np.ndarray) -> np.ndarray:
         self.previous_action = self.propose(as_batch_of_one(observation, self.spaces))
-        return to_bounds(self.previous_action, self.spaces)[0, ...]
-
-
-def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
-    """Train until a stopping flag says otherwise, and return the run folder."""
-    run = Run(args, make_env)
-    if run.complete:
-        return run.folder
-    args = run.args
-    tune_process(threads=1)  # these networks are too small to gain from more
-    torch.manual_seed(run.seed)
-    rng = np.random.default_rng(run.seed)
-
-    with ExitStack() as stack:
-        env = stack.enter_context(closing(GymEnvs(args, 1, Box, make_env)))
-        if not np.isfinite([env.spaces["low"], env.spaces["high"]]).all():
-            raise UsageError(f"{args.env} has unbounded actions: use a3c_continuous.py")
-        if args.eval_every:
-            eval_env = stack.enter_context(closing(GymEnvs(args, 1, Box, make_env, training=False)))
-        sizes = env.spaces["observation"][0], env.spaces["actions"]
-        run.check_replay(EpisodeReplay.bytes_needed(args.buffer_size, *sizes), args.warmup)
-        replay = EpisodeReplay(args.buffer_size, *sizes)
-        agent = make_agent(*sizes, args)
-        parts = agent._asdict()
-        columns = ["noise_scale", "critic_loss", "actor_loss", "mean_q"]
-        stack.enter_context(run.open(env, columns, model=parts.pop("actor"), **parts))
-
-        policy, observation = Policy(agent.actor, env.spaces), env.reset(run.seed)
-        noise = np.zeros((1, sizes[1]))
-        while run.running:
-            scale = noise_scale_at(run.step, args.warmup, args.noise_decay_over, args.noise_floor)
-            noise = ornstein_uhlenbeck(noise, args.ou_theta, args.ou_sigma, rng)
-            action = (policy.propose(observation) + scale * noise).clip(-1, 1)
-            if run.step < args.warmup:
-                action = rng.uniform(-1, 1, action.shape)
-            action = policy.previous_action = action.astype(np.float32)  # what was really done
-
-            step = env.step(to_bounds(action, env.spaces))
-            replay.add(observation, action, step)
-            observation = step.observation
-            if step.restarted[0]:
-                policy.reset()
-                noise = np.zeros_like(noise)
-            run.advance(1, step.episodes)
-
-            if len(replay) >= args.warmup and run.passed(args.train_every):  # empty on a resume
-                window = args.trajectory_length, args.context_steps
-                run.log(
-                    **update(agent, replay.sample(args.batch_size, *window, rng), args, run.step)
-                )
-
-            run.log(noise_scale=scale)
-            if run.passed(args.eval_every):
-                run.record_evaluation(evaluate(agent.actor, eval_env, args, run), agent.actor)
-            run.report_and_save()
-    return run.folder
+        return to_bounds(self.previous_action, self.spaces)[0, ...]  # an array even if 0-d
 
 
 def load_policy(path: str | Path) -> Policy:
-    checkpoint = load_checkpoint(path, SCRIPT)
+    checkpoint = harness.load_checkpoint(path, SCRIPT)
     spaces, config = checkpoint["spaces"], checkpoint["config"]
     lstm_size = 0 if config["memory"] == "none" else config["lstm_size"]
     actor = Actor(spaces["observation"][0], spaces["actions"], lstm_size)
-    restore(actor, checkpoint, "model")
+    harness.restore(actor, checkpoint, "model")
     return Policy(actor, spaces)
 
 
 def evaluate(
-    actor: Actor, env: Envs, args: argparse.Namespace, run: Run | None = None
+    actor: Actor, env: Envs, args: argparse.Namespace, run: harness.Run | None = None
 ) -> list[Episode]:
-    """Play whole episodes one after another, on a random stream that training never sees."""
-    seed = seed_for(args.seed, "validation" if run else "evaluation")  # best.pt gets a fair test
-    policy, observation = Policy(actor, env.spaces), env.reset(seed)
-    episodes: list[Episode] = []
-    while len(episodes) < args.eval_episodes and not (run and run.interrupted):
-        step = env.step(np.array([policy.act(observation[0])]))
-        observation = step.observation
-        episodes += step.episodes
-        if step.restarted[0]:
-            policy.reset()
-    return episodes
+    return harness.play_episodes(lambda _: Policy(actor, env.spaces), env, args, run)
 
 
 def play(args: argparse.Namespace) -> None:
     actor = load_policy(args.eval).actor.to(pick_device(args.device))
-    with (
-        watch(args) as viewer,
-        closing(GymEnvs(args, 1, Box, training=False, viewer=viewer)) as env,
-    ):
-        check_spaces(load_checkpoint(args.eval, SCRIPT), env.spaces)
-        say(env.description)
+    with harness.Playback(args) as playback:
+        env = playback.start(build_envs(args, playback.make_env, training=False))
         episodes = evaluate(actor, env, args)
-    print_scores(args.env, episodes)
+    harness.print_scores(args.env, episodes)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    try:
-        args = parse_args(argv)
-        play(args) if args.eval else train(args)
-    except BaseException as error:
-        return exit_code(error)
-    return 0
+    return harness.run_command(argv, parse_args, train, play)
 
 
-if __name__ == "__main__":
+__getattr__ = harness.old_script_names(SCRIPT)  # for programs written against earlier releases
+
+if __name__ == "__main__" and not in_notebook(globals()):
     sys.exit(main())

@@ -1,6 +1,7 @@
 """Atari games as the papers play them, on ale-py's threaded C++ vector environment."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -85,7 +86,7 @@ class AtariBatch:
         # Lives are counted here, since ALE's own handling restarts the game at each one.
         self.life_lost = (info["lives"] < self.lives) & ~game_over
         terminal = game_over | self.life_lost
-        # So is the time limit, since ALE's own leaves the last frame half drawn.
+        # The time limit is kept here too, since ALE's own leaves the last frame half drawn.
         cut = (self.scoreboard.length + 1 >= self.longest) & ~game_over
         if cut.any():
             frames, info = self.emulator.reset(options={"reset_mask": cut})
@@ -103,10 +104,10 @@ class AtariBatch:
         """Nothing to do: the emulator's threads end with it."""
 
     def mean_frame(self, seed: int, steps: int = 3200) -> np.ndarray:
-        """The average frame under random play: the game's background. Reset afterwards."""
+        """The average frame under random play: the game's background. Call `reset` afterwards."""
         rng = np.random.default_rng(seed)
         self.reset(seed_for(seed, "mean frame"))
-        rounds = -(-steps // self.num_envs)
+        rounds = math.ceil(steps / self.num_envs)
         actions = rng.integers(self.num_actions, size=(rounds, self.num_envs))
         total = sum(self.step(action).observation[:, -1].mean(axis=0) for action in actions)
         return np.asarray(total / rounds, dtype=np.float32)

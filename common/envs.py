@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from common.errors import NotFiniteError, UsageError, WrongTask, describe
+from common.errors import UsageError, WrongTask
 from common.step import LONGEST_EPISODE, Scoreboard, Step, seed_for
 
 MakeEnv = Callable[[], gym.Env]
@@ -64,7 +64,7 @@ def gym_make(env_id: str, env_kwargs: dict[str, Any] | None, limit: int | None) 
     try:
         return gym.make(env_id, **options | (env_kwargs or {}))
     except Exception as error:
-        raise WrongTask(f"cannot make {env_id}. {describe(error)}") from error
+        raise WrongTask(f"cannot make {env_id}: {error}") from error
 
 
 class GymBatch:
@@ -82,13 +82,11 @@ class GymBatch:
         visible: Callable[[gym.Env], np.ndarray] | None = None,  # chooses the entries to show
     ) -> None:
         make_env = make_env or (lambda: gym_make(env_id, env_kwargs, max_episode_steps))
-        self.name, self.envs = env_id, [make_env() for _ in range(num_envs)]
+        self.envs = [make_env() for _ in range(num_envs)]
         env = self.envs[0]
         if not isinstance(env.action_space, actions):
             self.close()
             raise WrongTask(f"{env_id} has actions {env.action_space}, not {actions.__name__}")
-        if not env.observation_space.is_np_flattenable:
-            raise UsageError(f"{env_id} has observations of no fixed size. Wrap it to give a Box")
         self.observation_space = env.observation_space
         self.size = gym.spaces.flatdim(env.observation_space)
         self.visible = visible(env) if visible else np.arange(self.size)
@@ -104,42 +102,33 @@ class GymBatch:
         return np.asarray(observation, dtype=np.float32).reshape(self.size)[self.visible]
 
     def restart(self, env: gym.Env, seed: int | None = None) -> np.ndarray:
-        observation = self.flat(env.reset(seed=seed)[0])
-        self.check(observation=observation)
-        return observation
+        return self.flat(env.reset(seed=seed)[0])
 
     def act(self, env: gym.Env, action: Any) -> tuple[np.ndarray, float, bool, bool]:
         observation, reward, terminated, truncated, _ = env.step(action)
         return self.flat(observation), np.asarray(reward).item(), bool(terminated), bool(truncated)
 
-    def check(self, **arrays: np.ndarray) -> None:
-        for name, array in arrays.items():
-            if not np.isfinite(array).all():
-                where = f"{self.name}, at step {self.steps} of that environment"
-                raise NotFiniteError(f"NaN or infinity in the {name.replace('_', ' ')} of {where}")
-
     def reset(self, seed: int, stagger: bool = False) -> np.ndarray:
         """`stagger` cuts the first episodes short, unscored, so they do not all end together."""
         copies = len(self.envs)
         self.steps, self.scoreboard = 0, Scoreboard(copies)
-        self.cut_early = np.arange(copies) * (self.limit or 0) // copies * stagger  # 0 for never
+        spread = self.limit if stagger and self.limit else 0
+        self.cut_early = np.arange(copies) * spread // copies  # at this step; 0 for never
         seeds = [seed_for(seed, "environment", i) for i in range(copies)]
         return np.stack(list(map(self.restart, self.envs, seeds)))
 
     def step(self, action: np.ndarray) -> Step:
         """Take (N, ...) actions that lie in the environment's own action space."""
         self.steps += 1
-        self.check(action=action)
-        actions = action.tolist() if "start" in self.spaces else action  # Discrete takes an int
+        actions = action.tolist() if "start" in self.spaces else action  # only Discrete has a start
         results = [self.act(env, one) for env, one in zip(self.envs, actions, strict=True)]
         final, reward, terminal, truncated = map(np.array, zip(*results, strict=True))
-        self.check(observation=final, reward=reward)
         if self.limit:
             truncated |= self.scoreboard.length + 1 >= self.limit
-        whole = terminal | truncated
-        restarted = whole | (self.cut_early == self.steps)
-        truncated = restarted & ~terminal
-        episodes = self.scoreboard.add(reward, whole, truncated)
+        finished = terminal | truncated
+        restarted = finished | (self.cut_early == self.steps)
+        truncated = restarted & ~terminal  # a staggered cut is a truncation, but is not scored
+        episodes = self.scoreboard.add(reward, finished, truncated)
         observation, reward = final.copy(), reward.astype(np.float32)
         for i in np.flatnonzero(restarted):
             observation[i] = self.restart(self.envs[i])

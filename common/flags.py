@@ -33,26 +33,18 @@ fraction = number("a number from 0 to 1", lambda x: 0 <= x <= 1)
 decay_rate = number("a number from 0 to below 1", lambda x: 0 <= x < 1)
 
 
-def json_object(text: str) -> dict[str, Any]:
-    try:
-        return {**json.loads(text)}
-    except (ValueError, TypeError):
-        wanted = """a JSON object such as '{"g": 9.81}'"""
-        raise argparse.ArgumentTypeError(f"needs {wanted}, not {text!r}") from None
-
-
 class FlagParser(argparse.ArgumentParser):
-    """Starts with the flags that every algorithm has. `parse` returns the settings."""
+    """Starts with the flags that choose the task. `parse` returns the settings."""
 
     def __init__(self, doc: str | None, presets: dict[str, Any], device: bool = True) -> None:
         with_defaults, summary = argparse.ArgumentDefaultsHelpFormatter, (doc or "").split("\n")[0]
         super().__init__(description=summary, formatter_class=with_defaults, allow_abbrev=False)
         self.presets = presets
         add = self.add_argument_group("task").add_argument
-        add("--env", metavar="ID", help="a Gymnasium id; module:Id imports the module first")
-        add("--env-kwargs", type=json_object, metavar="JSON", help="for a non-Atari environment")
+        add("--env", metavar="ID", help="the task; module:Id imports the module first")
+        add("--env-kwargs", type=json.loads, metavar="JSON", help="for gym.make; not for Atari")
         add("--max-episode-steps", type=positive_count, help="truncate episodes at this length")
-        add("--total-steps", type=positive_count, help="over all environments, from the start")
+        add("--total-steps", type=positive_count, help="train to this step, over all environments")
         add("--preset", choices=list(presets), help="a table of defaults; explicit flags win")
         add("--seed", type=count, default=1, help="seeds every random stream")
         if device:
@@ -64,14 +56,15 @@ class FlagParser(argparse.ArgumentParser):
 
     def given(self, argv: Sequence[str] | None) -> dict[str, Any]:
         """Only the settings that the command line spells out."""
-        unset = argparse.Namespace(**dict.fromkeys(vars(self.parse_args([]))))  # each is None
+        # argparse fills in a default only where the namespace lacks the name, so start with None.
+        unset = argparse.Namespace(**dict.fromkeys(vars(self.parse_args([]))))
         return {k: v for k, v in vars(self.parse_args(argv, unset)).items() if v is not None}
 
     def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
         """The defaults, then the preset, then the explicit flags."""
         defaults, given = vars(self.parse_args([])), self.given(argv)
         preset = self.presets[given.get("preset", defaults["preset"])]
-        return argparse.Namespace(**defaults | preset | given)
+        return argparse.Namespace(**(defaults | preset | given))
 
 
 def in_notebook(namespace: dict[str, Any]) -> bool:

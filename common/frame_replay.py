@@ -1,5 +1,6 @@
 """A replay memory for Atari that stores each frame once and rebuilds the stacks when sampled."""
 
+import math
 from typing import NamedTuple
 
 import cv2
@@ -25,7 +26,7 @@ class FrameReplay:
     def __init__(self, capacity: int, num_envs: int, shape: list[int], n_step: int = 1) -> None:
         self.stack, *frame_shape = shape
         self.num_envs, self.n_step = num_envs, n_step
-        self.usable_rows = -(-capacity // num_envs)
+        self.usable_rows = math.ceil(capacity / num_envs)
         # The oldest transition needs the frames before it, and the newest the n after it.
         self.rows = self.usable_rows + self.stack - 1 + n_step
         self.added = 0

@@ -11,7 +11,7 @@ TWO_PLAYER_ROMS = {"combat", "joust", "maze_craze", "warlords"}  # loading one e
 def atari_roms() -> dict[str, str]:
     """ROM names by game: {"SpaceInvaders": "space_invaders", ...}."""
     try:
-        from ale_py import roms  # here, since the continuous scripts train without it
+        from ale_py import roms  # here, so that a task other than Atari needs no ale-py
     except ImportError:
         return {}
     playable = sorted(set(roms.get_all_rom_ids()) - TWO_PLAYER_ROMS)

@@ -1,7 +1,8 @@
-"""What the machine has to offer: processors and devices."""
+"""What the machine has to offer."""
 
 import contextlib
 import ctypes
+import math
 import os
 import platform
 from pathlib import Path
@@ -14,7 +15,7 @@ TORCH_THREADS = torch.get_num_threads()  # torch's own choice, which obeys OMP_N
 
 
 def read_limits(*names: str) -> list[int]:
-    """The numbers in those files of this process's control group and of the groups above it."""
+    """A container's limits, from these Linux cgroup files. cpu.max's "200000 100000" is 2 cores."""
     root = Path("/sys/fs/cgroup")
     groups = {root}
     with contextlib.suppress(OSError):
@@ -26,7 +27,7 @@ def read_limits(*names: str) -> list[int]:
     for path in (group / name for group in groups for name in names):
         with contextlib.suppress(OSError, ValueError):  # absent, or "max"
             amount, *period = map(int, path.read_text().split())
-            limits.append(-(-amount // period[0]) if period else amount)
+            limits.append(math.ceil(amount / period[0]) if period else amount)
     return limits
 
 

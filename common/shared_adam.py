@@ -12,7 +12,7 @@ class SharedAdam:
     """Applies a worker's gradients to the shared weights, without a lock.
 
     `step` is handed the gradients, and no shared weight ever has a `.grad`, so none can go stale.
-    It is handed the learning rate too, since a schedule is a function of the run's step.
+    It is handed the learning rate too, since a schedule is a function of the step.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class SharedAdam:
 
 
 class Adams(list[SharedAdam]):
-    """One Adam for all workers, or one each. They are saved together, and a resume may add more."""
+    """One Adam for all workers, or one each. Their saved state fits any number of workers."""
 
     def state_dict(self) -> dict[int, Any]:
         return {i: optimizer.state_dict() for i, optimizer in enumerate(self)}

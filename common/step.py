@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-LONGEST_EPISODE = 27_000  # steps: half an hour of Atari
+LONGEST_EPISODE = 27_000  # steps, where nothing else limits an episode: half an hour of Atari
 
 
 class Episode(NamedTuple):
-    score: float  # the sum of raw rewards over a whole game
+    score: float  # the sum of raw rewards over a whole episode
     length: int
     cut: bool  # by a time limit
 

@@ -10,6 +10,7 @@ import torch
 from fake_atari import Catch, Scripted
 
 from common import atari
+from common.harness import progress, run
 
 pytest.register_assert_rewrite("helpers")
 import helpers  # noqa: E402
@@ -46,6 +47,12 @@ def quick_workers(request, monkeypatch):
         start_workers_by(monkeypatch, "forkserver")
 
 
+@pytest.fixture(autouse=True)
+def no_curve(monkeypatch):
+    """Drawing takes as long as a short run. The `trained` runs, and real processes, do draw."""
+    monkeypatch.setattr(run, "draw_curve", lambda *_: None)
+
+
 @pytest.fixture
 def catch(monkeypatch):
     use_emulator(monkeypatch, Catch)
@@ -65,6 +72,7 @@ def trained(tmp_path_factory):
         path = tmp_path_factory.mktemp(script) / "a run née ici"
         with pytest.MonkeyPatch.context() as monkeypatch:
             use_emulator(monkeypatch, Catch)
+            monkeypatch.setattr(run, "draw_curve", progress.draw_curve)
             helpers.train(script, path, "--seed", 0, "--eval-every", 40, "--save-every", 40)
         return path
 

@@ -62,7 +62,7 @@ def probe(script, checkpoint):
     shape = torch.load(checkpoint, weights_only=True)["spaces"]["observation"]
     noise = (
         rng.randint(256, size=(20, *shape)).astype("B")
-        if script in ATARI
+        if len(shape) == 3
         else rng.randn(20, *shape)
     )
     return np.ravel([policy.act(observation) for observation in noise]).tolist()

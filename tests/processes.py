@@ -32,7 +32,7 @@ def child(script, argv, log, folder, file_limit, workers):
     use_emulator(pytest.MonkeyPatch(), Catch)
     start_workers_by(pytest.MonkeyPatch(), workers)
     if file_limit:  # once the run has started, writes past this size fail as on a full disk
-        from common.run import Run
+        from common.harness.run import Run
 
         def advance(run, *args, real=Run.advance):
             if run.step >= 48:
@@ -51,9 +51,9 @@ def wait_for(condition, seconds=120):
 
 
 class Launched:
-    """`workers="fork"` saves seconds, for a test that is not about the workers' lives."""
+    """A3C's workers are forked, which saves seconds, unless `workers` says "spawn"."""
 
-    def __init__(self, script, *argv, file_limit=None, workers="spawn"):
+    def __init__(self, script, *argv, file_limit=None, workers="fork"):
         self.log = Path("stderr.txt").resolve()
         self.log.write_text("")
         arguments = script, argv, self.log, Path.cwd(), file_limit, workers
@@ -69,7 +69,7 @@ class Launched:
             os.killpg(self.pid, signal.SIGKILL)
         self.process.kill()
         self.process.join()
-        wait_for(lambda: not self.in_group(b"python"))  # a forked worker holds the folder's lock
+        wait_for(lambda: not self.workers())  # a forked worker holds the folder's lock
 
     def until(self, condition):
         wait_for(lambda: condition() or not self.process.is_alive())
@@ -83,14 +83,12 @@ class Launched:
         return self.log.read_text()
 
     def workers(self):
-        return self.in_group(b"spawn_main")
-
-    def in_group(self, word):
-        """The living processes in its group that have this in their command line."""
+        """The other living processes in its group, save multiprocessing's own helper."""
         found = []
         for folder in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
-                in_group = os.getpgid(int(folder.name)) == self.pid
-                if in_group and word in (folder / "cmdline").read_bytes():
+                command = (folder / "cmdline").read_bytes()  # a zombie has none
+                in_group = os.getpgid(int(folder.name)) == self.pid != int(folder.name)
+                if in_group and command and b"resource_tracker" not in command:
                     found.append(int(folder.name))
         return found

@@ -7,11 +7,10 @@ from helpers import column, load, main, scores, tiny, train
 from torch import tensor
 
 import a2c_atari as a2c
-from common.atari import AtariGames
 
 
 def rollout_of(network, *flags, steps=12):
-    games = AtariGames(a2c.parse_args(flags), 2, size=42)
+    games = a2c.build_envs(a2c.parse_args([*flags, "--num-envs", "2", "--network", "small"]))
     return a2c.collect_rollout(network, games, games.reset(0), steps, np.random.default_rng(0))[0]
 
 

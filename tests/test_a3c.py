@@ -1,8 +1,8 @@
 """What the two A3C scripts have in common runs through one test; then each one's own."""
 
+import itertools
 import math
 import multiprocessing
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ from toy_envs import Counter, Toy
 
 import a3c_continuous as continuous
 import a3c_discrete as discrete
-from common.envs import GymEnvs
+from common.envs import GymBatch
 from common.shared_adam import Adams, SharedAdam
 
 both = pytest.mark.parametrize("script", [discrete, continuous], ids=["discrete", "continuous"])
@@ -28,7 +28,7 @@ def rollout_of(script, network, steps, **kwargs):
     """A rollout in a Counter, and that environment."""
     args = script.parse_args(["--num-steps", str(steps)])
     env = Counter("discrete" if script is discrete else "box", **kwargs)
-    envs = GymEnvs(args, 1, Discrete if script is discrete else Box, lambda: env)
+    envs = GymBatch("Counter", 1, Discrete if script is discrete else Box, lambda: env)
     if script is discrete:
         start = envs.reset(0), torch.zeros(1, 256), args, np.random.default_rng(0)
     else:
@@ -42,18 +42,11 @@ def network_for(script, *flags):
     return continuous.ActorCritic(1, 2, vars(continuous.parse_args(flags)))
 
 
-class StandInParent(SimpleNamespace):
-    """Lets `work` run in this process, for so many steps."""
-
-    def __init__(self, steps, make_env=None, each_rollout=lambda: None):
-        super().__init__(rank=0, seed=0, step=0, running=True, make_env=make_env, reports=[])
-        self.steps, self.each_rollout = steps, each_rollout
-
-    def report(self, steps, episodes, losses):
-        self.step += steps
-        self.running = self.step < self.steps
-        self.reports.append((episodes, losses))
-        self.each_rollout()
+def learning(script, args, shared, make_env=None):
+    """One worker's loop on `shared`, in this process."""
+    adam = SharedAdam(shared.parameters())
+    agent = script.Agent(shared, adam if script is discrete else Adams([adam]))
+    return script.learn(args, script.build_envs(args, make_env), agent, seed=0)
 
 
 @both
@@ -134,19 +127,13 @@ def test_discrete_loss_is_summed_over_time():
 
 @both
 def test_a_worker_copies_the_shared_weights_before_each_rollout(script):
-    args, shared = script.parse_args(["--num-envs", "1"]), network_for(script)
-    optimizer = SharedAdam(shared.parameters())
-    head = shared.actor if script is discrete else shared.variance
+    args, shared = script.parse_args("--env Counter --num-envs 1".split()), network_for(script)
     env = Counter("discrete" if script is discrete else "box")
-
-    def another_worker_narrows_the_policy():
-        head.bias.data[1:] = -50
-
-    parent = StandInParent(2 * args.num_steps, lambda: env, another_worker_narrows_the_policy)
-    args.env = "Counter"
-    script.work(parent, args, shared, optimizer if script is discrete else Adams([optimizer]))
-    first, second = (losses["entropy"] for _, losses in parent.reports)
-    assert second < first - 1
+    reports = learning(script, args, shared, lambda: env)
+    first = next(reports).losses["entropy"]
+    head = shared.actor if script is discrete else shared.variance
+    head.bias.data[1:] = -50  # another worker narrows the policy
+    assert next(reports).losses["entropy"] < first - 1
 
 
 def watched_toy():
@@ -166,7 +153,7 @@ def test_workers_are_spawned_with_one_thread(monkeypatch):
 @pytest.mark.parametrize(("flags", "masks"), [("", "111110"), ("--life-ends-return", "110110")])
 def test_atari_rewards_are_clipped_and_lives_end_returns_on_request(scripted, flags, masks):
     args = discrete.parse_args(f"--num-steps 6 {flags}".split())
-    games, network = discrete.make_envs(args, 1), discrete.ActorCritic([1, 80, 80], 3)
+    games, network = discrete.build_envs(args), discrete.ActorCritic([1, 80, 80], 3)
     start = games.reset(0), torch.zeros(1, 256), args, np.random.default_rng(0)
     rollout, _, _, episodes = discrete.collect_rollout(network, games, *start)
     assert (rollout.rewards == 1).all() and episodes[0].score == 30
@@ -175,11 +162,11 @@ def test_atari_rewards_are_clipped_and_lives_end_returns_on_request(scripted, fl
 
 def test_a_worker_learns_catch_from_pixels(catch):
     args = discrete.parse_args("--env Pong --preset fast --num-steps 2 --gamma 0.9".split())
-    shared, parent = discrete.ActorCritic([4, 42, 42], 3, "motion"), StandInParent(16_000)
+    shared = discrete.ActorCritic([4, 42, 42], 3, "motion")
     shared.mean_frame.fill_(40)
-    discrete.work(parent, args, shared, SharedAdam(shared.parameters()))
+    assert sum(r.steps for r in itertools.islice(learning(discrete, args, shared), 500)) == 16_000
     args.eval_episodes = 50
-    played = discrete.evaluate(shared, discrete.make_envs(args, 1), args)
+    played = discrete.evaluate(shared, discrete.build_envs(args, training=False), args)
     assert np.mean([episode.score for episode in played]) >= 9
 
 
@@ -241,7 +228,7 @@ def test_only_the_classic_preset_clips_rewards(monkeypatch, flags, reward):
     monkeypatch.setattr(continuous, "a3c_loss", lambda r, args: seen.append(r) or real(r, args))
     args = continuous.parse_args(flags.split())
     shared = continuous.ActorCritic(3, 2, vars(args))
-    continuous.work(StandInParent(1, Toy), args, shared, Adams([SharedAdam(shared.parameters())]))
+    next(learning(continuous, args, shared, Toy))
     assert (seen[0].rewards == reward).all()
 
 
@@ -273,9 +260,9 @@ def test_normalisers_are_shared_saved_and_frozen_in_evaluation(trained):
 
 def test_the_episode_cap_counts_steps():
     args = continuous.parse_args(tiny("a3c_continuous", "--max-episode-steps", 6))
-    shared, parent = network_for(continuous), StandInParent(80, lambda: Counter(length=99))
-    continuous.work(parent, args, shared, Adams([SharedAdam(shared.parameters())]))
-    assert {episode for episodes, _ in parent.reports for episode in episodes} == {(6, 6, True)}
+    reports = learning(continuous, args, network_for(continuous), lambda: Counter(length=99))
+    episodes = {episode for report in itertools.islice(reports, 10) for episode in report.episodes}
+    assert episodes == {(6, 6, True)}
 
 
 def test_staggered_starts_are_not_scored(trained):

@@ -1,51 +1,60 @@
-"""Each ingredient can still be left out, and leaving it out changes the run."""
+"""The ablation tool's own work. That each ingredient still comes out is in source_checks.py."""
 
 import os
-import runpy
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, load, same, tiny, train
 
 from tools import ablate
 
-CASES = [(script, name) for script, names in ablate.INGREDIENTS.items() for name in names]
 linux = pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="it needs Linux")
 
+STAND_IN = """
+import argparse, os, pathlib, sys
+parser = argparse.ArgumentParser()
+parser.add_argument("--run-dir", type=pathlib.Path)
+parser.add_argument("--bonus", type=int, default=0)
+args, _ = parser.parse_known_args()
+assert len(os.sched_getaffinity(0)) == 1
+salt = 100
+args.run_dir.mkdir()
+(args.run_dir / "progress.csv").write_text("step,seconds\\n10,30\\n1234,90\\n")
+scores = "".join(f"{score + salt + args.bonus}\\n" for score in range(30))
+(args.run_dir / "monitor.csv").write_text(f"#{{}}\\nr\\n{scores}")
+"""
 
-@pytest.mark.parametrize(("script", "name"), [case for case in CASES if case[1] != "nothing"])
-def test_leaving_an_ingredient_out_changes_the_settings_or_the_weights(script, name, catch):
-    flags = ablate.INGREDIENTS[script][name].flags.split()
-    Path("edited.py").write_text(ablate.source_without(script, name))
-    edited, fast = runpy.run_path("edited.py"), ["--preset", "fast"]
-    if flags:
-        assert vars(edited["parse_args"](fast + flags)) != vars(edited["parse_args"](fast))
-    else:
-        assert edited["main"](tiny(script, "--run-dir", "without")) == 0
-        assert not same(load("without")["model"], train(script, "with")["model"])
+
+@pytest.fixture
+def ingredients(monkeypatch):
+    """A stand-in for a script, whose last 20 games average 119.5."""
+    Path("a2c_atari.py").write_text(STAND_IN)
+    monkeypatch.setattr(ablate, "ROOT", Path.cwd())
+    monkeypatch.setitem(ablate.INGREDIENTS, "a2c_atari", table := {})
+    return table
 
 
-def test_an_edit_that_no_longer_applies_is_an_error(monkeypatch):
-    stale = ablate.Without(edits=(("not in the script", ""),))
-    monkeypatch.setitem(ablate.INGREDIENTS["a2c_atari"], "stale", stale)
-    with pytest.raises(SystemExit, match="no longer has 'not in the script'"):
+def test_an_edit_that_no_longer_applies_is_an_error(ingredients):
+    ingredients["stale"] = ablate.Without(edits=(("pepper", ""),))
+    with pytest.raises(SystemExit, match="pepper"):
         ablate.source_without("a2c_atari", "stale")
 
 
-def test_an_unknown_ingredient_is_refused_with_the_choices(capsys):
+def test_an_unknown_ingredient_is_refused_with_the_choices(ingredients, capsys):
+    ingredients["pepper"] = ablate.Without()
     with pytest.raises(SystemExit):
         ablate.main(["a2c_atari", "--only", "salt"])
-    assert "LayerNorm" in capsys.readouterr().err
+    assert "pepper" in capsys.readouterr().err
 
 
 @linux
-def test_a_run_becomes_a_row_and_a_failure_is_shown(monkeypatch, capsys):
-    brief = ablate.Without("--num-envs 2 --total-steps 60 --max-episode-steps 10")
-    runs = {"brief": brief, "broken": ablate.Without("--num-envs 0")}
-    monkeypatch.setitem(ablate.INGREDIENTS, "a2c_atari", runs)
-    before = (ROOT / "a2c_atari.py").read_text(), os.sched_getaffinity(0)
+def test_each_run_has_one_core_and_its_own_change_and_a_failure_is_shown(ingredients, capsys):
+    ingredients["nothing"], ingredients["flag"] = ablate.Without(), ablate.Without("--bonus 5")
+    ingredients["edit"] = ablate.Without(edits=(("salt = 100", "salt = 0"),))
+    ingredients["broken"] = ablate.Without("--bonus many")
+    cores = os.sched_getaffinity(0)
     assert ablate.main(["a2c_atari"]) == 1
-    *_, good, bad = capsys.readouterr().out.splitlines()
-    assert good.startswith("| brief |") and good.endswith("| 60 | 0.0 |")
-    assert bad.startswith("| broken | failed: ") and "--num-envs" in bad
-    assert ((ROOT / "a2c_atari.py").read_text(), os.sched_getaffinity(0)) == before
+    *good, bad = capsys.readouterr().out.splitlines()[2:]
+    cells = [[cell.strip() for cell in row.split("|")[3:6]] for row in good]
+    assert cells == [["1.5", "1,234", score] for score in ("119.5", "124.5", "19.5")]
+    assert "broken" in bad and "--bonus" in bad
+    assert Path("a2c_atari.py").read_text() == STAND_IN and os.sched_getaffinity(0) == cores

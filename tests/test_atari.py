@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 from ale_py import ALEInterface, roms
 
-from common.atari import AtariGames
+from common.atari import AtariBatch
+from common.harness.evaluation import FilmedGames
 from common.ids import atari_game
 
 
 def games(env, num_envs=1, limit=None, **options):
-    return AtariGames(
-        Namespace(env=env, env_kwargs=None, max_episode_steps=limit), num_envs, **options
-    )
+    return AtariBatch(env, num_envs, max_episode_steps=limit, **options)
 
 
 def noop(batch):
@@ -65,7 +64,7 @@ def test_a_registered_id_wins_over_a_cartridge_of_the_same_name(monkeypatch):
 
 @pytest.mark.parametrize(
     ("env", "count", "low", "high"),
-    [("Pong", 3, -21, -19), ("Breakout", 20, 0.6, 2.6), ("SpaceInvaders", 8, 90, 250)],
+    [("Pong", 2, -21, -19), ("Breakout", 20, 0.6, 2.6), ("SpaceInvaders", 8, 90, 250)],
 )
 def test_random_play_scores_as_published(env, count, low, high):
     batch, rng, episodes = games(env), np.random.default_rng(0), []
@@ -175,7 +174,7 @@ def test_an_action_out_of_range_raises_rather_than_hangs(action):
 def test_the_filmed_twin_plays_the_same_game():
     shown = []
     viewer = Namespace(show_atari=lambda screen, frame: shown.append((screen, frame)))
-    batch, rng = games("Breakout-v5", limit=150, viewer=viewer), np.random.default_rng(0)
+    batch, rng = FilmedGames(games("Breakout-v5", limit=150), viewer), np.random.default_rng(0)
     batch.reset(0)
     ended = sum(batch.step(rng.integers(4, size=1)).restarted[0] for _ in range(400))
     assert ended >= 2

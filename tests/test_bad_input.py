@@ -11,6 +11,7 @@ import torch
 from helpers import ATARI, GYM, SCRIPTS, contents, load, main, tiny, toy, train
 
 from common import machine
+from common.harness.memory import memory_bytes
 
 every_script = pytest.mark.parametrize("script", SCRIPTS)
 REPLAY = ["ddqn_atari", "rdpg"]
@@ -125,23 +126,23 @@ def test_missing_extras_give_the_install_command(refused, trained, monkeypatch):
 
 
 def test_a_replay_beyond_the_ram_is_refused_with_both_sizes(refused, monkeypatch):
-    monkeypatch.setattr("common.run.memory_bytes", lambda: (16e9, 1e9))
+    monkeypatch.setattr("common.harness.run.memory_bytes", lambda: (16e9, 1e9))
     refused("ddqn_atari", ["--buffer-size", "1e8"], "706.4 GB", "16.0 GB")
     refused("rdpg", ["--buffer-size", "1e9"], "61.0 GB", "16.0 GB")
 
 
 def test_a_containers_limits_count(monkeypatch):
-    total, free = machine.memory_bytes()
+    total, free = memory_bytes()
     assert 0 < free <= total < 1e14
     files = {"/proc/self/cgroup": "0::/job/step\n", "/sys/fs/cgroup/job/memory.max": "1000000\n"}
     files["/sys/fs/cgroup/job/step/cpu.max"] = "50000 100000\n"
     monkeypatch.setattr(Path, "read_text", lambda path: files.get(path.as_posix(), "max"))
-    assert machine.memory_bytes() == (1e6, 1e6) and machine.cpu_count() == 1
+    assert memory_bytes() == (1e6, 1e6) and machine.cpu_count() == 1
 
 
 @pytest.mark.parametrize("script", REPLAY)
 def test_warnings_about_the_replay(script, catch, capsys, monkeypatch):
-    monkeypatch.setattr("common.run.memory_bytes", lambda: (16e9, 1))
+    monkeypatch.setattr("common.harness.run.memory_bytes", lambda: (16e9, 1))
     train(script, "run", "--total-steps", 8)
     err = capsys.readouterr().err
     assert "nothing will be learned" in err and "RAM is free" in err

@@ -1,73 +1,99 @@
 """The benchmark's bookkeeping. Nothing here is timed."""
 
 import json
+import statistics
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import tiny
+from forked import python
+from helpers import column, scores, tiny
 
 import a2c_atari
 import a3c_discrete
 import ddqn_atari
 from tools import benchmark
-from tools.benchmark import Trained
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the benchmark needs wait4")
 
 
-def test_a_seed_that_failed_is_shown(capsys):
+@pytest.fixture
+def two_minutes(monkeypatch):
+    """Commands really run, and each is said to have taken two minutes."""
+    monkeypatch.setattr(benchmark, "measure", lambda *c: benchmark.Measured(120, 0, python(*c).out))
+
+
+def table(capsys):
+    """The cells of each printed row, and the lines that are not rows."""
+    lines = capsys.readouterr().out.splitlines()
+    rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("| ")]
+    return rows, " ".join(line for line in lines if not line.startswith("|"))
+
+
+def test_a_command_is_measured_by_itself_and_its_failure_is_shown():
+    small, large = (benchmark.measure("-c", f"print(len(b'x' * {n}))") for n in (1, 2 * 10**9))
+    assert large.output == "2000000000\n" and small.peak_mb < 2000 < large.peak_mb < 2200
+    with pytest.raises(SystemExit, match="ZeroDivisionError"):
+        benchmark.measure("-c", "1 / 0")
+
+
+def test_a_seed_that_failed_is_shown_with_its_real_scores(two_minutes, capsys):
     argv = "score --seeds 4 --return 0 --episodes 2 --keep kept -- rdpg".split()
     assert benchmark.main([*argv, *tiny("rdpg")]) == 0
-    out = capsys.readouterr().out
-    assert "(not reached) | 96 |" in out and "median: inf" in out
-    assert json.loads(Path("kept/rdpg-4/config.json").read_text())["seed"] == 4
+    (_, (seed, minutes, steps, training, played)), text = table(capsys)
+    assert (seed, steps) == ("4", "96") and "not reached" in minutes and "inf" in text
+    run = Path("kept/rdpg-4")
+    assert json.loads((run / "config.json").read_text())["seed"] == 4
+    mean = statistics.mean(column(run / "monitor.csv", "r"))
+    assert float(training) == pytest.approx(mean, abs=0.05)
+    expected = scores("rdpg", run / "latest.pt", capsys, "--eval-episodes", 2)["mean"]
+    assert float(played) == pytest.approx(expected, abs=0.005)
 
 
-def test_a_target_is_reached_by_twenty_episodes(capsys):
+def test_a_target_is_reached_by_twenty_episodes(two_minutes, capsys):
     argv = "score --seeds 1 --return -1000 --episodes 1 -- rdpg".split()
     assert benchmark.main([*argv, *tiny("rdpg", "--total-steps", 400)]) == 0
-    out = capsys.readouterr().out
-    assert "| 200 |" in out and "not reached" not in out and "inf" not in out
+    (_, row), text = table(capsys)
+    assert row[:3] == ["1", "2.0", "200"] and "2.0" in text
 
 
 def test_pong_counts_a_failed_seed_as_slowest_and_averages_the_peer(monkeypatch, capsys):
-    runs = {1: (2.0, False), 2: (10.0, True), 3: (4.0, True)}
-    speeds = iter([400, 600])
+    runs, speeds = {1: (2.0, False), 2: (10.0, True), 3: (4.0, True)}, iter([400, 600])
 
     def train_and_evaluate(args, script, flags, seed, name):
-        assert flags == "--env Pong --preset fast --target-return 18".split()
-        minutes, reached = runs[seed]
-        return Trained(minutes, 1000, reached, [], 17.0)
+        settings = a2c_atari.parse_args(flags)
+        assert (settings.env, settings.preset, settings.target_return) == ("Pong", "fast", 18)
+        return benchmark.Trained(runs[seed][0], 1000, runs[seed][1], [], 17.0)
 
     monkeypatch.setattr(benchmark, "train_and_evaluate", train_and_evaluate)
     monkeypatch.setattr(benchmark, "peer_speed", lambda *_: (next(speeds), 0))
     assert benchmark.main(["pong", "--scripts", "a2c_atari"]) == 0
-    out = capsys.readouterr().out
-    assert "| `a2c_atari` | 1 | 2.0 (not reached) |" in out
-    assert "223 minutes" in out  # 6.7M steps at 500 a second
-    assert "| `a2c_atari` | 10.0 | 22 |" in out
+    rows, text = table(capsys)
+    assert ["not reached" in row[2] for row in rows[1:4]] == [True, False, False]
+    assert "223" in text, "minutes for 6.7M steps at 500 a second"
+    assert rows[-1][1:] == ["10.0", "22"]
 
 
-def test_games_reports_the_last_fifty_after_twenty_minutes(monkeypatch, capsys):
+def test_games_reports_the_last_fifty_of_each_script_on_each_game(monkeypatch, capsys):
     def train_and_evaluate(args, script, flags, seed, name):
-        return Trained(args.minutes, 1000, True, list(range(100)), 3.0)
+        first = len(script) + len(a2c_atari.parse_args(flags).env)
+        return benchmark.Trained(args.minutes, 1000, True, list(range(first, first + 100)), 3.0)
 
     monkeypatch.setattr(benchmark, "train_and_evaluate", train_and_evaluate)
-    assert benchmark.main(["games"]) == 0
-    assert capsys.readouterr().out.count("| 1 | 20.0 | 1,000 | 74.5 | 3.0 |") == 6
+    assert benchmark.main(["games", "--minutes", "7"]) == 0
+    _, *rows = table(capsys)[0]
+    assert len({(script, game) for script, game, *_ in rows}) == 6
+    for script, game, _, minutes, _, last_fifty, _ in rows:
+        assert (minutes, float(last_fifty)) == ("7.0", len(script.strip("`") + game) + 74.5)
 
 
-def test_limits_has_a_row_for_every_network_of_every_script(monkeypatch, capsys):
+def test_limits_has_a_rate_for_every_network_of_every_script(monkeypatch, capsys):
     monkeypatch.setattr(benchmark, "EPISODE_STEPS_HELD", [1000])
     assert benchmark.main(["limits", "--seconds", "0"]) == 0
-    out = capsys.readouterr().out
-    networks = {
-        "ddqn_atari": ddqn_atari.FRAME_SIZE,
-        "a2c_atari": a2c_atari.FRAME_SIZE,
-        "a3c_discrete": a3c_discrete.SCREENS,
-    }
-    for script, names in networks.items():
-        for name in names:
-            assert out.count(f"| `{script}` {name}, forward and back |") == 1
-    assert "| Pong emulation |" in out and "| episode replay holding 1,000, windows |" in out
+    _, *rows = table(capsys)[0]
+    for script in ddqn_atari, a2c_atari, a3c_discrete:
+        for name in script.ENCODERS:
+            assert sum(script.SCRIPT in row[0] and name in row[0] for row in rows) == 1
+    for _, batch, milliseconds, rate in rows:
+        expected = 1000 * int(batch) / float(milliseconds)
+        assert float(rate.replace(",", "")) == pytest.approx(expected, rel=0.2)

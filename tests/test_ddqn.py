@@ -145,7 +145,7 @@ def updates(monkeypatch):
 
 @pytest.mark.parametrize("num_envs", [1, 7])
 def test_cadences_count_steps_over_all_games(catch, updates, num_envs):
-    flags = "--burnin 0 --n-step 1 --sync-every 501 --train-every 4 --total-steps 1610".split()
+    flags = "--warmup 0 --n-step 1 --sync-every 501 --train-every 4 --total-steps 1610".split()
     train("ddqn_atari", "run", *flags, "--num-envs", num_envs)
     assert len(updates) == pytest.approx(1610 / 4, abs=5)
     copies = sorted({synced for _, synced in updates})  # the updates made before each copy
@@ -159,7 +159,7 @@ def test_learning_sees_clipped_rewards_and_the_log_sees_raw_ones(scripted, updat
 
 
 def test_a_resumed_run_refills_its_memory_before_it_learns(catch):
-    first = train("ddqn_atari", "run", "--burnin", 64)
+    first = train("ddqn_atari", "run", "--warmup", 64)
     assert main("ddqn_atari", "--resume", "--run-dir", "run", "--total-steps", 96 + 60) == 0
     assert same(first["model"], load("run")["model"])
     assert main("ddqn_atari", "--resume", "--run-dir", "run", "--total-steps", 260) == 0
@@ -167,7 +167,7 @@ def test_a_resumed_run_refills_its_memory_before_it_learns(catch):
 
 
 def test_the_real_loop_learns_catch(catch, capsys):
-    flags = "--num-envs 8 --n-step 1 --burnin 200 --buffer-size 5000 --batch-size 32 --lr 1e-3"
+    flags = "--num-envs 8 --n-step 1 --warmup 200 --buffer-size 5000 --batch-size 32 --lr 1e-3"
     flags += " --sync-every 200 --eps-decay-over 2000 --gamma 0.9 --total-steps 4000"
     train("ddqn_atari", "run", *flags.split())
     assert scores("ddqn_atari", "run/latest.pt", capsys, "--eval-episodes", 50)["mean"] >= 9

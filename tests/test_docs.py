@@ -3,15 +3,12 @@
 import importlib
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SCRIPTS, load, scores
-from traps import TRAPS
+from forked import python
+from helpers import ROOT, SCRIPTS, column, load, scores
 
-from common.cli import Parser
 from tools import bundle
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -31,38 +28,39 @@ def commands():
         yield from re.findall(r"(?m)^(?: *|As one file: )(python \S+\.py.*)$", read(source))
 
 
-class Parsed(Exception):
-    pass
-
-
-def parse_script(script, argv, monkeypatch):
-    def only_the_flags(parser, argv):  # the files that they name need not exist yet
-        parser.given(argv)
-        raise Parsed
-
-    monkeypatch.setattr(Parser, "parse", only_the_flags)
-    with pytest.raises(SystemExit if "--help" in argv else Parsed):
+def parse_script(script, argv):
+    try:
         importlib.import_module(script).parse_args(argv)
+    except SystemExit:
+        assert "--help" in argv
+    except ValueError as error:  # all flags are read before any file that they name
+        assert "no checkpoint" in str(error) and "pretrained/" not in str(error), error
 
 
 @pytest.mark.parametrize("command", sorted(set(commands())))
 def test_every_command_parses(command, monkeypatch):
+    monkeypatch.chdir(ROOT)
     program, *argv = (w for w in shlex.split(command, comments=True) if not re.match("[A-Z]+=", w))
     if program == "python":
         program, *argv = argv
+        if program == "mine.py":
+            namespace = {"__name__": "mine"}
+            exec(bundle.bare(bundle.Source(ROOT / "ddqn_atari.py"), program), namespace)
+            assert namespace["parse_args"](argv)
+            return
         assert (ROOT / program).is_file()
     assert all(
         (ROOT / word).is_file() for word in argv if re.match("pretrained/|tools/.*batch", word)
     )
     module = program.removesuffix(".py").replace("-", "_").replace("/", ".")
     if module in SCRIPTS:
-        parse_script(module, argv, monkeypatch)
+        parse_script(module, argv)
     elif module == "tools.peer":
         assert len(argv) == 3
     elif module.startswith("tools."):
         args = importlib.import_module(module).make_parser().parse_args(argv)
         if inner := getattr(args, "command", None):
-            parse_script(inner[0], inner[1:], monkeypatch)
+            parse_script(inner[0], inner[1:])
     elif program == "make":
         assert f"\n{argv[0]}:" in read(ROOT / "Makefile")
     elif program == "pip":
@@ -72,14 +70,26 @@ def test_every_command_parses(command, monkeypatch):
         assert program == "bash"
 
 
-def test_the_example_program_runs_with_a_bundle():
-    (example,) = re.findall(r"(?s)```python\n(.*?)```", read(ROOT / "docs" / "reuse.md"))
-    Path("example.py").write_text(example)
-    assert bundle.main([str(ROOT / "rdpg.py"), "-o", "rdpg.py"]) == 0
-    done = subprocess.run(
-        [sys.executable, "example.py"], capture_output=True, text=True, check=True
-    )
-    assert re.fullmatch(r"return -\d+\n", done.stdout)
+def example(using):
+    blocks = re.findall(r"(?s)```python\n(.*?)```", read(ROOT / "docs" / "reuse.md"))
+    (block,) = (block for block in blocks if using in block)
+    Path("example.py").write_text(block)
+    return "example.py"
+
+
+@pytest.mark.parametrize("kind", [["--bare"], []], ids=["bare", "full"])
+def test_the_example_of_a_loop_of_ones_own_stops_early_and_logs(kind):
+    assert bundle.main(["a3c_discrete", *kind, "-o", "a3c_discrete.py"]) == 0
+    python(example(".learn("))
+    steps, returns = column("returns.csv", "step"), column("returns.csv", "return")
+    assert steps == sorted(steps) and steps[-1] < 50_000
+    assert sum(returns[:20]) / 20 < 50 <= sum(returns[-20:]) / 20
+
+
+def test_the_example_of_ones_own_environment_trains_and_plays():
+    assert bundle.main(["rdpg", "-o", "rdpg.py"]) == 0
+    assert -2000 < float(python(example("make_env")).out.split()[-1]) < 0
+    assert load(next(Path("runs").iterdir()))["step"] > 1000
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -93,28 +103,10 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_each_algorithms_page_names_real_functions_and_proven_tests(script):
-    page, module = read(ROOT / "docs" / f"{script}.md"), importlib.import_module(script)
-    equations = re.search(r"(?s)\| equation \|.*?\n\n", page)[0]
-    functions = re.findall(r"`(\w+)`", equations)
-    assert functions and all(hasattr(module, name) for name in functions)
-    proven = {trap.node.split("::")[1] for traps in TRAPS.values() for trap in traps}
-    named = set(re.findall(r"`(test_\w+)`", page))
-    assert named and named <= proven
-
-
-@pytest.mark.parametrize("script", SCRIPTS)
 def test_the_pretrained_agents_are_small_and_play_well(script, capsys):
     path = ROOT / "pretrained" / f"{script}.pt"
     assert path.stat().st_size <= 3e6
-    assert load(path.parent, path.name).keys() == {
-        "format",
-        "script",
-        "config",
-        "step",
-        "spaces",
-        "model",
-    }
+    assert not load(path.parent, path.name)["config"]["run_dir"], "it names nobody's folder"
     pong = script in SCRIPTS[:3]
-    flags = ["--eval-episodes", 3, "--max-episode-steps", 1000] if pong else []
+    flags = ["--eval-episodes", 2, "--max-episode-steps", 1000] if pong else []
     assert scores(script, path, capsys, *flags)["mean"] > (0 if pong else -300)

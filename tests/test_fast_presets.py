@@ -22,6 +22,19 @@ def test_what_stands_still_is_seen_at_a_fifth_and_what_moves_in_full(script):
     assert conv(frames).flatten().tolist() == pytest.approx([50 / 5 + 1, 15 + 1])
 
 
+@each
+@pytest.mark.parametrize(
+    "options",
+    [{"padding": 1}, {"padding": 2, "padding_mode": "reflect"}, {"dilation": 2}, {"groups": 2}],
+    ids=str,
+)
+def test_motion_conv_obeys_conv2ds_arguments(script, options):
+    motion = importlib.import_module(script).MotionConv(4, 2, 3, **options)
+    plain, frames = torch.nn.Conv2d(4, 2, 3, **options), torch.randn(2, 4, 7, 7)
+    plain.load_state_dict(motion.state_dict())
+    torch.testing.assert_close(motion(frames), plain(frames - 0.8 * frames.mean(1, keepdim=True)))
+
+
 def test_a2cs_motion_network_is_its_small_one_with_still_things_dimmed():
     small, motion = (a2c_atari.ActorCritic(3, name) for name in ("small", "motion"))
     motion.load_state_dict(small.state_dict())
@@ -38,10 +51,7 @@ def test_a_spot_counts_once_in_its_row_and_once_in_its_column():
 
 
 def test_a_falling_value_goes_to_a_half_then_a_third():
-    def ddqn_falling(start, step, halved_at):
-        return ddqn_atari.learning_rate_at(step, start, halved_at)
-
-    for falling in ddqn_falling, a2c_atari.falling, a3c_discrete.falling:
+    for falling in ddqn_atari.falling, a2c_atari.falling, a3c_discrete.falling:
         assert [falling(6, step, 50) for step in (0, 50, 100)] == [6, 3, 2]
         assert falling(6, 100, 0) == 6
 

@@ -5,16 +5,17 @@ import io
 import json
 import re
 import shutil
-import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import cv2
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from forked import python
 from helpers import (
     A3C,
     ATARI,
@@ -34,7 +35,7 @@ from helpers import (
     train,
 )
 from PIL import Image
-from toy_envs import Toy
+from toy_envs import Counter, Toy
 
 every_script = pytest.mark.parametrize("script", SCRIPTS)
 gym_scripts = pytest.mark.parametrize("script", GYM)
@@ -45,8 +46,10 @@ FIXTURES = ROOT / "tests" / "fixtures" / "format-1"
 def test_help_groups_flags_shows_defaults_and_ends_with_examples(script, capsys):
     assert main(script, "--help") == 0
     text = capsys.readouterr().out
-    assert "run folder:" in text and "(default: 10)" in " ".join(text.split())
-    assert text.splitlines()[-1].startswith(f"    python {script}.py")
+    gamma = importlib.import_module(script).parse_args([]).gamma
+    assert re.search(rf"--gamma [^-]*(--discount[^-]*)?default: {gamma}", " ".join(text.split()))
+    assert len(re.findall(r"(?m)^\w.*:$", text)) > 4
+    assert text.splitlines()[-1].split()[:2] == ["python", f"{script}.py"]
 
 
 @every_script
@@ -77,7 +80,7 @@ def test_the_run_folder(script, trained):
     assert latest["episodes"] == len(rows(folder / "monitor.csv")) > 0
     assert best.keys() == {"format", "script", "config", "step", "spaces", "model", "score"}
     assert best["score"] == pytest.approx(max(column(folder / "eval.csv", "mean")))
-    assert Image.open(folder / "curve.png").size == (700, 400)
+    assert np.ptp(Image.open(folder / "curve.png").convert("RGB"), axis=2).any(), "it has colour"
 
 
 @every_script
@@ -93,15 +96,19 @@ def test_a_seed_repeats_with_evaluation_on_or_off_from_a_notebook(
 
 
 @every_script
-def test_best_pt_is_the_agent_that_earned_its_score(script, trained, catch, capsys, monkeypatch):
+def test_best_pt_is_the_agent_that_earned_its_score(script, trained, catch):
     module, best = importlib.import_module(script), trained(script) / "best.pt"
-    streams, real = [], module.seed_for
-    monkeypatch.setattr(
-        module, "seed_for", lambda s, use: streams.append(use) or real(s, "validation")
+    args, policy = (
+        module.parse_args(["--eval", str(best), "--eval-episodes", "2"]),
+        module.load_policy(best),
     )
-    found = scores(script, best, capsys, "--eval-episodes", 2)
-    assert found["mean"] == pytest.approx(load(best.parent, best.name)["score"])
-    assert streams == ["evaluation"], "unpatched, it would not replay the episodes that chose it"
+    network = policy.actor if script == "rdpg" else policy.network
+    env, seeds = module.build_envs(args, training=False), []
+    env.reset = lambda seed, real=env.reset: seeds.append(seed) or real(seed)
+    as_in_training = module.evaluate(network, env, args, SimpleNamespace(interrupted=False))
+    assert np.mean([episode.score for episode in as_in_training]) == load(".", best)["score"]
+    module.evaluate(network, env, args)
+    assert len(set(seeds)) == 2, "--eval does not replay the episodes that chose it"
 
 
 @every_script
@@ -127,15 +134,14 @@ def test_load_policy_acts_in_the_environments_own_terms(script, trained):
 
 
 @gym_scripts
-def test_evaluation_starts_each_episode_with_a_fresh_memory(script, trained, monkeypatch):
-    module, calls = importlib.import_module(script), []
-    for name in "reset", "act":
-        real = getattr(module.Policy, name)
-        spy = lambda *args, name=name, real=real: calls.append(name) or real(*args)  # noqa: E731
-        monkeypatch.setattr(module.Policy, name, spy)
-    flags = "--eval-episodes", 2, "--max-episode-steps", 2
-    assert main(script, "--eval", trained(script) / "latest.pt", *flags) == 0
-    assert calls[-7:] == ["reset", "act", "act"] * 2 + ["reset"]
+def test_evaluation_starts_each_episode_with_a_fresh_memory(script):
+    module, env = importlib.import_module(script), Counter(json.loads(toy(script)[-1])["actions"])
+    args = module.parse_args(tiny(script, "--eval-episodes", 2))
+    batch, seen = module.build_envs(args, lambda: env, training=False), []
+    network = module.build_agent(args, batch, seed=0)[0]
+    network.register_forward_hook(lambda _, __, output: seen.append(output[0].tolist()))
+    module.evaluate(network, batch, args)
+    assert seen[:3] == seen[3:] and seen[0] != seen[1]
 
 
 @every_script
@@ -146,12 +152,10 @@ def test_a_resume_keeps_every_piece_of_state(script, trained, catch):
     assert main(script, "--resume", "--run-dir", "run") == 0
     assert contents("run") == files, "a finished run is left alone"
 
-    module = importlib.import_module(script)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(module.Run, "running", False)
-        if script in A3C:
-            patch.setattr(module, "Workers", lambda *_: io.StringIO())
-        assert main(script, "--resume", "--run-dir", "run", "--total-steps", 200) == 0
+    args = importlib.import_module(script).parse_args("--resume --run-dir run".split())
+    args.total_steps, args.max_minutes = 200, 1e-9
+    importlib.import_module(script).train(args)
+    assert load("run")["config"]["total_steps"] == 200
     assert same(load("run"), before)
     assert load("run")["recent_returns"] == before["recent_returns"]
 
@@ -191,7 +195,7 @@ def test_target_return_stops_and_more_steps_go_past_it(script, catch):
 @pytest.mark.parametrize("script", ["a2c_atari", "a3c_continuous"])
 def test_max_minutes_stops_this_invocation_only(script, catch, capsys):
     train(script, "run", "--max-minutes", 0.01, "--total-steps", 1e9)
-    assert f" {script}.py --resume --run-dir run" in capsys.readouterr().err
+    assert load("run")["step"] < 1e9 and "--resume --run-dir run" in capsys.readouterr().err
     assert (
         importlib.import_module(script).parse_args(["--resume", "--run-dir", "run"]).max_minutes
         is None
@@ -200,11 +204,11 @@ def test_max_minutes_stops_this_invocation_only(script, catch, capsys):
 
 @pytest.mark.parametrize("script", ATARI + A3C)
 def test_saves_fire_on_passing_a_threshold(script, catch, monkeypatch):
-    run, saved = importlib.import_module(script).Run, []
-    monkeypatch.setattr(run, "save", lambda self: saved.append(self.step))
+    saved, save = [], torch.save
+    monkeypatch.setattr(torch, "save", lambda x, file: saved.append(x["step"]) or save(x, file))
     rollout = [] if script == "ddqn_atari" else ["--num-steps", 1]
     train(script, "run", "--num-envs", 7, "--save-every", 100, "--total-steps", 320, *rollout)
-    assert saved == [105, 203, 301, 322]
+    assert saved == [0, 105, 203, 301, 322]
 
 
 def test_default_folders_are_safe_and_distinct(catch, capsys):
@@ -368,7 +372,9 @@ def test_a_terminal_gets_a_bar_and_a_log_gets_lines_and_long_runs_are_named(catc
 
 
 def test_the_continuous_scripts_need_neither_ale_nor_opencv():
-    program = "import sys; sys.modules.update(ale_py=None, cv2=None); import rdpg, a3c_continuous; "
-    program += f"sys.exit(rdpg.main({tiny('rdpg', '--run-dir', Path('run').resolve())}))"
-    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
-    assert load("run")["step"] == 96
+    program = "import sys; sys.modules.update(ale_py=None, cv2=None); import rdpg, a3c_continuous\n"
+    for script in GYM[1:]:
+        program += f"{script}.main({tiny(script, '--run-dir', script)})\n"
+    Path("program.py").write_text(program)
+    python("program.py", path=[ROOT])
+    assert load("rdpg")["step"] == load("a3c_continuous")["step"] == 96

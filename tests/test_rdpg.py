@@ -4,12 +4,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box
 from helpers import load, main, same, scores, tiny, train
 from toy_envs import Counter
 
 import rdpg
-from common.envs import GymEnvs, to_bounds
+from common.envs import to_bounds
 from common.episode_replay import Sequences
 
 SPACES = {"observation": [3], "actions": 2, "low": [-1, -1], "high": [1, 1], "dtype": "float32"}
@@ -121,7 +120,7 @@ def test_the_critic_steps_first_and_each_step_moves_only_its_own_network():
 def test_targets_follow_softly():
     parts = agent()
     before = copy.deepcopy(parts)
-    update(parts, batch(), "--tau", "0.25")
+    update(parts, batch(), "--target-tau", "0.25")
     for i in (0, 1):
         new, target, old = (network.head[4].bias for network in (parts[i], parts[i + 2], before[i]))
         assert not torch.equal(new, old)
@@ -180,7 +179,7 @@ def test_memory_chooses_the_recurrent_networks(memory, lstms):
 def test_hide_velocity_removes_the_velocities_and_nothing_else(env_id, positions):
     if env_id.endswith("v5"):
         pytest.importorskip("mujoco")
-    envs = GymEnvs(rdpg.parse_args(["--env", env_id, "--hide-velocity"]), 1, Box)
+    envs = rdpg.build_envs(rdpg.parse_args(["--env", env_id, "--hide-velocity"]))
     envs.reset(0)
     seen = envs.step(np.float32([np.full(envs.spaces["actions"], 0.1)])).observation[0]
     env = envs.envs[0].unwrapped

@@ -1,4 +1,4 @@
-"""Taking the scripts elsewhere: bundles, the installed package, and the sweep's command lines."""
+"""Taking the scripts elsewhere: an exported agent, the installed package, and a Slurm sweep."""
 
 import os
 import re
@@ -6,17 +6,15 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tomllib
 import venv
 import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import ATARI, ROOT, SCRIPTS, load, main, scores, tiny
+from forked import python
+from helpers import ATARI, ROOT, SCRIPTS, load, scores, tiny
 
-from tools import bundle, export
-
-every_script = pytest.mark.parametrize("script", SCRIPTS)
+from tools import export
 
 
 def run(*command, **options):
@@ -30,39 +28,6 @@ def brief(script):
     return tiny(script, "--run-dir", "run", *classic)
 
 
-@every_script
-def test_a_bundle_trains_alone_beside_another_common(script):
-    Path("common.py").write_text("raise SystemExit('the wrong common')")
-    assert bundle.main([f"{script}.py", "-o", "mine.py"]) == 0
-    run(sys.executable, "mine.py", *brief(script))
-    assert main(script, "--eval", "run/latest.pt", "--eval-episodes", 1) == 0
-    run(sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F", "mine.py")
-
-    text = Path("mine.py").read_text()
-    block = re.search(r"(?s)\A# /// script\n(.*?)# ///\n", text)[1]
-    needs = {line.split(">=")[0] for line in tomllib.loads(block.replace("# ", ""))["dependencies"]}
-    assert ("ale-py" in needs) == (script in SCRIPTS[:3]) and {"torch", "gymnasium"} < needs
-    assert ("scipy" in needs) == (script == "a3c_discrete")
-    assert ("class FrameReplay" in text) == (script == "ddqn_atari")
-    assert ("class SharedAdam" in text) == ("a3c" in script)
-    assert f"python tools/bundle.py {script}.py -o " in (ROOT / f"{script}.py").read_text()
-
-
-def test_a_bundle_sets_the_spin_count_before_torch_loads():
-    assert bundle.main(["a2c_atari", "-o", "mine.py"]) == 0
-    text = Path("mine.py").read_text()
-    assert text.index("import os") < text.rindex("GOMP_SPINCOUNT") < text.index("import torch")
-
-
-def test_bundling_never_overwrites_someones_changes(capsys):
-    assert bundle.main(["rdpg", "-o", "mine.py"]) == bundle.main(["rdpg", "-o", "mine.py"]) == 0
-    Path("mine.py").write_text("edited")
-    assert bundle.main(["rdpg", "-o", "mine.py"]) == 2
-    assert bundle.main(["mine.py", "-o", "mine.py", "--force"]) == 2
-    assert bundle.main(["ppo.py", "-o", "other.py"]) == 2
-    assert Path("mine.py").read_text() == "edited" and "--force" in capsys.readouterr().err
-
-
 def test_an_exported_agent_plays_the_same_and_names_no_folder(trained, capsys):
     latest = trained("rdpg") / "latest.pt"
     assert [export.main([str(latest), "-o", "agent.pt"]) for _ in range(2)] == [0, 2]
@@ -71,7 +36,7 @@ def test_an_exported_agent_plays_the_same_and_names_no_folder(trained, capsys):
 
 
 def test_the_installed_commands_train_outside_the_checkout():
-    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
+    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "tests", "docs")
     source = shutil.copytree(ROOT, Path("source").resolve(), ignore=ignored)
     offline = "--no-deps", "--no-index", "--no-build-isolation"
     run(sys.executable, "-m", "pip", "wheel", *offline, source)
@@ -87,10 +52,11 @@ def test_the_installed_commands_train_outside_the_checkout():
     commands = Path("fresh/Scripts" if sys.platform == "win32" else "fresh/bin").resolve()
     run(sys.executable, "-m", "pip", "--python", commands / "python", "install", *offline, wheel)
     borrowed = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}  # torch and the rest
+    (installed,) = Path("fresh").resolve().rglob("rl_scripts")
     for script in SCRIPTS:
-        command = script.replace("_", "-")
-        done = run(commands / command, *brief(script), env=borrowed)
-        assert load("run")["script"] == script and "saved step" in done.stderr
+        (command,) = commands.glob(script.replace("_", "-") + "*")
+        done = python(command, *brief(script), path=[installed.parent])
+        assert load("run")["script"] == script and "saved step" in done.err
         shutil.rmtree("run")
     assert "\n    ddqn-atari --env" in run(commands / "ddqn-atari", "--help", env=borrowed).stdout
 

@@ -1,4 +1,4 @@
-"""Puts each classic mistake into a copy of the code, and checks that its test then fails.
+"""Puts each classic mistake into a copy of the code, and checks that its test fails because of it.
 
 make traps
 python tests/traps.py rdpg     # only those with this word in their name or test
@@ -6,6 +6,7 @@ python tests/traps.py rdpg     # only those with this word in their name or test
 
 import multiprocessing
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -20,6 +21,7 @@ class Trap(NamedTuple):
     test: str  # file::function, without the two `test_`
     right: str
     wrong: str
+    symptom: str = ""  # a pattern in the failure: the exception, its message or the failing line
 
     @property
     def node(self):
@@ -39,16 +41,15 @@ def both_a3c(a3c):
         Trap("bootstrap from a wiped memory", "a3c::truncation_bootstraps_with_the_memory_from_before_the_reset",
              "network(final, memory[", "network(final, 0 * memory["),
         Trap("bootstrap from the next episode", "a3c::truncation_bootstraps_with_the_memory_from_before_the_reset",
-             "step.final_observation[", "step.observation["),
+             "result.final_observation[", "result.observation["),
         Trap("memory crosses episodes", "a3c::memory_starts_afresh_with_each_episode",
-             "if step.restarted.any():", "if False:"),
+             "if result.restarted.any():", "if False:"),
         Trap("no gradient through time", "a3c::gradients_flow_back_through_time",
-             "observation = step.observation\n        episodes += step.episodes\n    with",
-             "observation, memory = step.observation, memory.detach()\n    with"),
+             "observation = result.observation\n", "observation, memory = result.observation, memory.detach()\n"),
         Trap("lambda left out of GAE", "a3c::gae_equals_its_definition",
              "gamma * gae_lambda", "gamma"),
         Trap("evaluation keeps its memory", "interface::evaluation_starts_each_episode_with_a_fresh_memory",
-             "            policy.reset()\n    return episodes", "            pass\n    return episodes"),
+             "self.memory = torch.zeros(", "self.memory = self.memory if hasattr(self, 'memory') else torch.zeros("),
         *a3c,
     ]  # fmt: skip
 
@@ -62,19 +63,19 @@ TRAPS = {
         Trap("a B x B prediction", "ddqn::an_update_moves_only_the_actions_taken_by_the_huber_slope",
              "online(frames).gather(1, action.unsqueeze(1)).squeeze(1)", "online(frames)[:, action]"),
         Trap("bootstrap past a death", "ddqn::n_step_returns_discount_by_the_steps_really_taken",
-             "gamma**steps * ~terminal", "gamma**steps"),
+             "torch.where(terminal, 0.0, gamma**steps)", "gamma**steps"),
         Trap("learning starts on the step", "ddqn::a_resumed_run_refills_its_memory_before_it_learns",
-             "len(replay) >= max(args.burnin, 1)", "len(replay) and run.step >= args.burnin"),
+             "len(replay) >= max(args.burnin, 1)", "len(replay) and step >= args.burnin"),
         Trap("step % n == 0", "ddqn::cadences_count_steps_over_all_games",
-             "run.passed(args.sync_every)", "run.step % args.sync_every == 0"),
+             "times_due(args.sync_every, step, num_envs)", "step % args.sync_every == 0"),
         Trap("RMSprop is never centred", "ddqn::both_rmsprop_rules_are_reachable",
              "centered=args.centered", "centered=False"),
         Trap("a steady gradient under centred RMSprop", "ddqn::dead_units_stay_finite_under_centred_rmsprop",
              "momentum=args.momentum", "weight_decay=1e-12, momentum=args.momentum"),
         Trap("unclipped rewards", "ddqn::learning_sees_clipped_rewards_and_the_log_sees_raw_ones",
-             "np.sign(step.reward)", "step.reward"),
+             "np.sign(result.reward)", "result.reward"),
         Trap("evaluation draws from training's stream", "interface::a_seed_repeats_with_evaluation_on_or_off_from_a_notebook",
-             "evaluate(online, eval_game,", "rng.random() and evaluate(online, eval_game,"),
+             "rng, num_envs = np.random.default_rng(seed),", "rng = Policy.rng = np.random.default_rng(seed)\n    Policy.__init__ = lambda self, network, _: setattr(self, 'network', network)\n    _, num_envs = None,"),
     ],
     "a2c_atari.py": [
         Trap("returns cross episodes", "a2c::returns_stop_at_an_episodes_end",
@@ -82,7 +83,7 @@ TRAPS = {
         Trap("a bare squeeze", "a2c::one_environment_trains",
              "self.critic(features).squeeze(1)", "self.critic(features).squeeze()"),
         Trap("a time limit as a death", "a2c::a_time_limit_bootstraps_from_the_last_frames",
-             "if step.truncated.any():", "if False:"),
+             "if result.truncated.any():", "if False:"),
         Trap("the actor moves the critic", "a2c::loss_terms_and_their_gradients",
              "advantage.detach()", "advantage"),
         Trap("entropy is punished", "a2c::the_entropy_bonus_evens_the_policy_out_and_the_gradient_is_clipped",
@@ -100,7 +101,7 @@ TRAPS = {
         Trap("entropy is punished", "a3c::with_no_advantage_a_step_raises_the_variance",
              "- args.entropy_loss_coefficient", "+ args.entropy_loss_coefficient"),
         Trap("the clipped action is scored", "a3c::the_unclipped_sample_is_scored_and_a_bounded_copy_is_sent",
-             "variance, value, action, reward", "variance, value, action.clamp(-1, 1), reward"),
+             'record["actions"].append(action)', 'record["actions"].append(action.clamp(-1, 1))'),
         Trap("the log of a density", "a3c::gaussian_formulas",
              "-0.5 * ((action - mean).square() / variance + (2 * math.pi * variance).log())",
              "((-0.5 * (action - mean).square() / variance).exp() / (2 * math.pi * variance).sqrt()).log()"),
@@ -117,27 +118,27 @@ TRAPS = {
         Trap("the state is zeroed at each step", "rdpg::both_recurrences_are_trained",
              "past, state = self.lstm(present, state)", "past = torch.cat([self.lstm(x[None])[0] for x in present])"),
         Trap("acting forgets", "rdpg::the_batched_unroll_equals_acting_step_by_step",
-             "self.actor(*inputs, self.state)", "self.actor(*inputs)"),
+             "device=device), state)", "device=device))"),
         Trap("candidate actions enter the LSTM", "rdpg::q_depends_on_the_first_observation_and_on_no_other_candidate_action",
              "history, _ = self.history(observations, previous_actions)", "history, _ = self.history(observations, actions)"),
         Trap("targets unroll from the second observation", "rdpg::targets_unroll_from_the_first_observation_without_gradients",
-             "target_critic(observations, previous_actions, next_actions)[1:]", "target_critic(observations[1:], previous_actions[1:], next_actions[1:])"),
+             "return rewards + discounts * q[1:]", "return rewards + discounts * target_critic(observations[1:], previous_actions[1:], unbounded[1:].tanh())"),
         Trap("targets carry gradients", "rdpg::targets_unroll_from_the_first_observation_without_gradients",
              "@torch.no_grad()\ndef q_targets", "def q_targets"),
         Trap("bootstrap past a death", "rdpg::a_time_limit_is_not_a_death",
-             "args.gamma * ~terminal", "args.gamma"),
+             "torch.where(tensor(batch.terminal), 0.0, args.gamma)", "args.gamma"),
         Trap("padding is learned from", "rdpg::garbage_in_the_padding_and_in_the_contexts_rewards_changes_nothing",
              "values.where(mask, 0).sum()", "values.sum()"),
         Trap("the actor's loss reaches the critic", "rdpg::the_critic_steps_first_and_each_step_moves_only_its_own_network",
-             'inputs=optimizer.param_groups[0]["params"]', ""),
+             "inputs=trainable", ""),
         Trap("the actor climbs the critic from before its step", "rdpg::the_critic_steps_first_and_each_step_moves_only_its_own_network",
-             "penalty - critic(", "penalty - target_critic("),
+             "policy_q = critic(", "policy_q = target_critic("),
         Trap("noise crosses episodes", "rdpg::noise_and_memory_restart_with_each_episode",
-             "noise = np.zeros_like(noise)", "pass"),
+             "noise = np.zeros((1, action_size))", "noise = locals().get('noise', np.zeros((1, action_size)))"),
         Trap("learning starts on the step", "rdpg::a_resumed_run_refills_its_memory_before_it_learns",
-             "len(replay) >= args.warmup", "run.step >= args.warmup"),
+             "len(replay) >= args.warmup", "step >= args.warmup"),
         Trap("evaluation keeps its memory", "interface::evaluation_starts_each_episode_with_a_fresh_memory",
-             "            policy.reset()\n    return episodes", "            pass\n    return episodes"),
+             "self.state: State = None", "self.state = getattr(self, 'state', None)"),
     ],
     "common/atari.py": [
         Trap("lives < 5", "atari::pong_has_no_lives_to_lose",
@@ -155,7 +156,7 @@ TRAPS = {
         Trap("a time limit as a death", "atari::a_time_limit_truncates_and_keeps_the_true_last_frames",
              "cut & ~terminal", "cut & False"),
         Trap("the id's frameskip", "atari::every_spelling_steps_four_frames",
-             "frameskip=FRAMES_PER_STEP", 'frameskip=1 if "NoFrameskip" in args.env else 4'),
+             "frameskip=FRAMES_PER_STEP", 'frameskip=1 if "NoFrameskip" in env_id else 4'),
         Trap("seed + i", "atari::neighbouring_seeds_share_no_games",
              'seed_for(seed, "game", i)', "seed + i"),
     ],
@@ -179,13 +180,13 @@ TRAPS = {
     ],
     "common/shared_adam.py": [
         Trap("each worker counts its own steps", "shared_adam::two_processes_leave_six_steps_in_the_parent",
-             "state_steps=list(self.steps)", 'state_steps=list(vars(self).setdefault("own", self.steps.clone()))'),
+             "self.steps[i] for i in moving", 'vars(self).setdefault("own", self.steps.clone())[i] for i in moving'),
         Trap("a resume unshares the state", "shared_adam::two_processes_leave_six_steps_in_the_parent",
              "tensor.copy_(state[name])", 'self.steps = state["steps"].clone()'),
         Trap("gradients in another layout", "shared_adam::one_process_matches_torchs_adam_whatever_the_gradients_strides",
              "grad.stride() == weight.stride()", "True"),
     ],
-    "common/workers.py": [
+    "common/harness/workers.py": [
         Trap("fork", "a3c::workers_are_spawned_with_one_thread",
              'get_context("spawn")', 'get_context("fork")'),
         Trap("many threads in a worker", "a3c::workers_are_spawned_with_one_thread",
@@ -200,39 +201,71 @@ TRAPS = {
 }  # fmt: skip
 
 
+def source_with(trap, path):
+    source = path.read_text(encoding="utf-8")
+    assert source.count(trap.right) == 1, f"{path.name} must have this once: {trap.right}"
+    return source.replace(trap.right, trap.wrong)
+
+
+class FirstFailure:
+    """A pytest plugin that writes down how a test failed, and at which of its lines."""
+
+    def __init__(self, file):
+        self.file = file
+
+    def pytest_runtest_makereport(self, item, call):
+        if call.when == "call" and call.excinfo:
+            in_test = [entry for entry in call.excinfo.traceback if entry.path == item.path]
+            line = " ".join(str(in_test[-1].statement).split())
+            message = " ".join(str(call.excinfo.value).split("\n")[0].split())
+            self.file.write_text(f"{call.excinfo.typename}: {message} | at {line}", "utf-8")
+
+
 def run_test(folder, node):
     import pytest
 
     os.chdir(folder)
-    sys.path[:] = [path for path in sys.path if not path.startswith(str(ROOT / "tests"))]
+    sys.path[:] = [path for path in sys.path if Path(path) not in (ROOT, ROOT / "tests")]
     with open("output.txt", "w") as output:
         os.dup2(output.fileno(), 1)
-        sys.exit(pytest.main(["-x", "-q", "--tb=line", node]))
+        pytest.main(["-x", "-q", node], plugins=[FirstFailure(Path(folder, "failure.txt"))])
+
+
+def failure_under(trap, file, root=ROOT):
+    """How the trap's test fails with the trap in a copy of `file`. Empty if it does not."""
+    context = multiprocessing.get_context("forkserver")  # so that torch is imported only once
+    with tempfile.TemporaryDirectory() as folder:
+        ignored = shutil.ignore_patterns(".*", "runs", "build", "docs", "pretrained")
+        shutil.copytree(root, folder, ignore=ignored, dirs_exist_ok=True)
+        Path(folder, file).write_text(source_with(trap, root / file), encoding="utf-8")
+        Path(folder, "failure.txt").touch()
+        process = context.Process(target=run_test, args=(folder, trap.node))
+        process.start()
+        process.join()
+        return Path(folder, "failure.txt").read_text(encoding="utf-8")
+
+
+def is_caught(trap, failure):
+    """The failure must be the test's own assertion, unless the symptom starts with another error."""
+    expected = re.match(r"\w+Error", trap.symptom)
+    right_kind = failure.startswith(expected[0] if expected else "AssertionError")
+    return bool(trap.symptom and right_kind and re.search(trap.symptom, failure))
 
 
 def main(word=""):
-    context = multiprocessing.get_context("forkserver")  # so that torch is imported only once
-    context.set_forkserver_preload(["torch._dynamo", "scipy.signal", "matplotlib.figure", "cv2"])
+    multiprocessing.set_forkserver_preload(
+        ["torch._dynamo", "scipy.signal", "matplotlib.figure", "cv2"]
+    )
     chosen = [
         (file, t) for file, traps in TRAPS.items() for t in traps if word in file + t.name + t.test
     ]
     missed = 0
     for file, trap in chosen:
-        with tempfile.TemporaryDirectory() as folder:
-            ignored = shutil.ignore_patterns(".*", "runs", "build", "docs", "pretrained")
-            shutil.copytree(ROOT, folder, ignore=ignored, dirs_exist_ok=True)
-            Path(folder, file).write_text((ROOT / file).read_text().replace(trap.right, trap.wrong))
-            process = context.Process(target=run_test, args=(folder, trap.node))
-            process.start()
-            process.join()
-            lines = Path(folder, "output.txt").read_text().splitlines()
-        reason = next((line[1:].strip() for line in lines if line.startswith("E ")), "")
-        missed += process.exitcode != 1
-        print(
-            "caught" if process.exitcode == 1 else "MISSED",
-            f"{file}: {trap.name} | {reason[:70]}",
-            flush=True,
-        )
+        failure = failure_under(trap, file)
+        caught = is_caught(trap, failure)
+        missed += not caught
+        shown = failure[:70] if caught else failure or "no test failed"
+        print("caught" if caught else "MISSED", f"{file}: {trap.name} | {shown}", flush=True)
     print(f"{len(chosen) - missed} of {len(chosen)} traps caught")
     return bool(missed or not chosen)
 

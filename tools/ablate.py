@@ -32,13 +32,13 @@ NETWORK = {
     "nothing": Without(),
     "the smaller network": Without("--network nature"),
     "the mean frame": Without(
-        edits=(('args.network != "nature" and run.step == 0', "False"), ("= 16.0,", "= 255.0,"))
+        edits=(('args.network != "nature" and step == 0', "False"), ("else 16.0", "else 255.0"))
     ),
-    "LayerNorm": Without(edits=((" nn.LayerNorm(features),", ""),)),
 }
 INGREDIENTS = {
     "ddqn_atari": NETWORK
     | {
+        "LayerNorm": Without(edits=((" nn.LayerNorm(256),", ""),)),
         "MotionConv": Without(edits=(("MotionConv(4,", "nn.Conv2d(4,"),)),
         "RowAndColumnSums": Without(
             edits=(("RowAndColumnSums(), nn.Linear(384,", "nn.Flatten(), nn.Linear(1152,"),)
@@ -55,6 +55,7 @@ INGREDIENTS = {
     },
     "a2c_atari": NETWORK
     | {
+        "LayerNorm": Without(edits=((" nn.LayerNorm(128),", ""),)),
         "the high, falling lr": Without("--lr 7e-4 --lr-halved-at 0"),
         "the high, falling bonus": Without("--entropy-loss-coefficient 0.01 --entropy-halved-at 0"),
     },

@@ -35,7 +35,7 @@ ATARI = ["ddqn_atari", "a2c_atari", "a3c_discrete"]
 PEER_STEPS_TO_WIN = {"A2C": 6.7e6, "DQN": 1.22e6}  # until Pong's mean is +18, by rl-trained-agents
 EPISODE_STEPS_HELD = 10**3, 10**6
 MEMORY_RUNS = {  # the steps of the short run, which fill its replay memory, and its flags
-    "ddqn_atari": (6_000, "--env Pong --preset fast --num-envs 8 --buffer-size 4000 --burnin 1000"),
+    "ddqn_atari": (6_000, "--env Pong --preset fast --num-envs 8 --buffer-size 4000 --warmup 1000"),
     "a2c_atari": (4_000, "--env Pong --preset fast --num-envs 8"),
     "a3c_discrete": (4_000, "--env Pong --preset fast --num-envs 4 --processes 1"),
     "a3c_continuous": (20_000, "--processes 1"),
@@ -112,7 +112,7 @@ def speed(args: argparse.Namespace) -> None:
     heading(
         "classic, Pong", "steps/s", "peer's", "ratio", "peak MB", "peer's", "peer's hours to +18"
     )
-    dqn = "--burnin 500 --buffer-size 100000 --eps-initial 0.1"
+    dqn = "--warmup 500 --buffer-size 100000 --eps-initial 0.1"
     for script, flags, algorithm in ("a2c_atari", "", "A2C"), ("ddqn_atari", dqn, "DQN"):
         theirs, their_mb = peer_speed(algorithm, args.seconds)
         ours, our_mb = steady_speed(script, f"--env Pong --device cpu {flags}", args.seconds)
@@ -145,7 +145,7 @@ def replay(args: argparse.Namespace) -> None:
     """Classic Double DQN's speed and memory once its replay is full. 16 games fill it sooner."""
     heading("steps held", "steps/s", "peak GB")
     for size in args.sizes:
-        full = "--buffer-size", size, "--burnin", size, "--total-steps", size + args.steps
+        full = "--buffer-size", size, "--warmup", size, "--total-steps", size + args.steps
         flags = "--env Pong --device cpu --eval-every 0 --save-every 0 --num-envs 16"
         measured, rows = train("ddqn_atari", *flags.split(), *full)
         learning = [report for report in rows if report["loss"]]
@@ -162,7 +162,7 @@ def limits(args: argparse.Namespace) -> None:
     import a3c_discrete
     import ddqn_atari
     import rdpg
-    from common.atari import AtariGames
+    from common.atari import AtariBatch
     from common.episode_replay import EpisodeReplay
     from common.machine import tune_process
     from common.step import Step
@@ -188,7 +188,7 @@ def limits(args: argparse.Namespace) -> None:
     tune_process(threads=1)
     rng = np.random.default_rng(0)
     heading("one thread", "batch", "ms a batch", "a second")
-    games = AtariGames(a2c_atari.parse_args(["--env", "Pong"]), 16, size=42, threads=1)
+    games = AtariBatch("Pong", 16, size=42, threads=1)
     games.reset(0)
     report("Pong emulation", 16, lambda: games.step(rng.integers(6, size=16)))
     for name, size in ddqn_atari.FRAME_SIZE.items():

@@ -57,7 +57,8 @@ def code_of(source: Source, nodes: list[ast.stmt]) -> str:
     """The statements as they were written, two blank lines from a definition."""
     code, after_definition = "", False
     for node in nodes:
-        text, is_definition = source.statements[node], hasattr(node, "decorator_list")
+        text = re.sub(r"(?m)^(#.*\n\n\n)\n+", r"\1", source.statements[node], count=1)
+        is_definition = hasattr(node, "decorator_list")
         gap = "\n\n" if is_definition or after_definition else "\n" * text.startswith("\n")
         code, after_definition = code + gap + text.lstrip("\n"), is_definition
     return code.strip("\n")
@@ -142,16 +143,22 @@ def local_names(node: ast.stmt) -> set[str]:
     return arguments | {name.id for name in inner_names if isinstance(name.ctx, ast.Store)}
 
 
-def short_main(script: Source, defined: set[str]) -> Source:
+def short_main(script: Source, algorithm: list[ast.stmt]) -> Source:
     """The text of bare_main.py, with the `train` that suits the script."""
     text = (ROOT / "tools" / "bare_main.py").read_text(encoding="utf-8")
-    has_workers = "work" in defined
-    unwanted = "train" if has_workers else "train_with_workers"
-    text = re.sub(rf"(?s)def {unwanted}\(.*?\n\n\n", "", text)
-    if has_workers:
-        text = text.replace("train_with_workers", "train").replace("device=True", "device=False")
+    learn = next((node for node in algorithm if "learn" in defined_by(node)), None)
+    if '"--processes"' in code_of(script, algorithm):  # there `learn` itself counts the steps
+        text = re.sub(r"(?s)def train\(.*?\n\n\n", "", text).replace("train_with_workers", "train")
+        text = text.replace("device=True", "device=False")
+        text = re.sub(r" +step \+= steps.*\n", "", text).replace("steps, episodes,", "_, episodes,")
+        if learn and "rank" not in local_names(learn):
+            text = text.replace("step, rank)", "step)")
+    else:
+        text = re.sub(r"(?s)def (work|train_with_workers)\(.*?\n\n\n", "", text)
+        text = text.replace(', name: str = ""', "").replace("{name}", "")
+    defined = set().union(*map(defined_by, algorithm))
     stand_ins = re.findall(r"from a3c_continuous import (.*)", text)[0]
-    if missing := sorted(set(stand_ins.split(", ")) - {"work"} - defined):
+    if missing := sorted(set(stand_ins.split(", ")) - defined):
         raise ValueError(f"{script.path} must define {', '.join(missing)} above '{MARK}'")
     text = re.sub(r"from a3c_continuous .*", "from __future__ import annotations", text)
     return Source(ROOT / "tools" / "bare_main.py", text)
@@ -182,10 +189,19 @@ def hoisted(parts: Parts, algorithm: list[ast.stmt]) -> set[ast.stmt]:
     return early - set(algorithm)
 
 
+def reading_order(parts: Parts) -> list[Source]:
+    """What a reader of the algorithm looks up first, if all is from the core and so can move."""
+    modules = "step frame_replay episode_replay shared_adam atari envs ids machine errors flags"
+    order = [ROOT / "common" / f"{name}.py" for name in modules.split()]
+    if any(module.path not in order for module in parts):
+        return list(parts)
+    return sorted(parts, key=lambda module: order.index(module.path))
+
+
 def bare(script: Source, file_name: str) -> str:
     """The algorithm, then the parts of the core that it uses, then a short main."""
     linker, algorithm = Linker(), upper_half(script)
-    ending = short_main(script, set().union(*map(defined_by, algorithm)))
+    ending = short_main(script, algorithm)
     linker.take_for(script, set().union(*map(names, algorithm)))
     linker.take_for(ending, names(ending.tree))
 
@@ -198,7 +214,7 @@ def bare(script: Source, file_name: str) -> str:
     core = linker.parts()
     early = hoisted(core, algorithm)
     before = {module: [n for n in nodes if n in early] for module, nodes in core.items()}
-    after = {module: [n for n in nodes if n not in early] for module, nodes in core.items()}
+    after = {module: [n for n in core[module] if n not in early] for module in reading_order(core)}
     plumbing = f"# {'=' * 19} The algorithm ends above. What follows is plumbing. {'=' * 20}"
     blocks = [*sections(before), code_of(script, algorithm), plumbing]
     blocks += sections(after | {ending: list(ending.statements)})

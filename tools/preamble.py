@@ -2,6 +2,7 @@
 
 import ast
 import importlib.metadata
+import json
 import re
 import sys
 from collections import defaultdict
@@ -35,7 +36,10 @@ def import_block(sources: list[Source], used: set[str], settings: str) -> str:
     for (group, is_from, module), aliases in sorted(wanted.items(), key=lambda i: str(i).lower()):
         alone = sorted(alias for alias in aliases if is_from and not alias.isidentifier())
         for members in ", ".join(sorted(aliases - set(alone), key=member_order)), *alone:
-            groups[group] += f"{f'from {module} ' * is_from}import {members}\n" * bool(members)
+            line = f"{f'from {module} ' * is_from}import {members}\n"
+            if len(line) > 101:
+                line = f"from {module} import (\n    " + members.replace(", ", ",\n    ") + ",\n)\n"
+            groups[group] += line if members else ""
     return "\n".join(filter(None, [groups[0], groups[1] + settings, groups[2]]))
 
 
@@ -60,7 +64,9 @@ def header(code: str, script: Source | None = None) -> str:
             listed.append(found[0])
         else:
             print(f"note: add the package of {module} to the file's header", file=sys.stderr)
-    lines = ["/// script", 'requires-python = ">=3.11"', "dependencies = ["]
-    lines += [*(f'  "{line}",' for line in listed), "]", "///"]
+    dependencies = [f"dependencies = {json.dumps(listed)}"]
+    if len(dependencies[0]) > 98:
+        dependencies = ["dependencies = [", *(f'  "{line}",' for line in listed), "]"]
+    lines = ["/// script", 'requires-python = ">=3.11"', *dependencies, "///"]
     notice = re.findall(r"Copyright .*", (ROOT / "LICENSE").read_text(encoding="utf-8"))[0]
     return "".join(f"# {line}\n" for line in lines) + f"\n# {notice}. MIT License.\n"

@@ -5,6 +5,7 @@ import itertools
 import tokenize
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 Import = ast.Import | ast.ImportFrom
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -47,6 +48,8 @@ def defined_by(node: ast.AST) -> set[str]:
         return {node.id} if isinstance(node.ctx, ast.Store) else set()
     if isinstance(node, Import):
         return {bound_name(alias) for alias, path in imported_paths(node) if not is_common(path)}
+    if isinstance(node, ast.Try) and all(isinstance(n, Import) and in_common(n) for n in node.body):
+        return set()  # in a bundle that import cannot fail, so its fallback never runs
     if isinstance(node, ast.comprehension | ast.Lambda):
         return set()
     return set().union(*map(defined_by, ast.iter_child_nodes(node)))
@@ -55,7 +58,7 @@ def defined_by(node: ast.AST) -> set[str]:
 def needed_to_define(node: ast.AST) -> set[str]:
     """The names that are read as the statement runs: not those in a body or an annotation."""
     if isinstance(node, ast.Name):
-        return {node.id}
+        return {node.id} if isinstance(node.ctx, ast.Load) else set()
     later: list[object] = [getattr(node, "annotation", None), getattr(node, "returns", None)]
     if isinstance(node, Function):
         later += node.body if isinstance(node.body, list) else [node.body]
@@ -84,24 +87,26 @@ class Source:
         self.imports: list[Import] = []
         self.statements: dict[ast.stmt, str] = {}
         self.links = [n for n in ast.walk(self.tree) if isinstance(n, Import) and in_common(n)]
-        for node in self.links:
-            self.leave_out(node)
+        for link in self.links:
+            self.leave_out(link)
 
         body, done = self.tree.body, 0
         for before, after in itertools.pairwise(body):
             if before.end_lineno == after.lineno:
                 raise self.refusal(after, "two statements share this line. Split it")
         for node in body:
-            text, done = "".join(self.lines[done : node.end_lineno]), node.end_lineno or 0
             opening = all(map(sets_environment, self.statements))
+            if not opening and not self.lines[node.lineno - 1]:
+                continue  # an import that was left out: the comments above it go with the next
+            text, done = "".join(self.lines[done : node.end_lineno]), node.end_lineno or 0
             if node is body[0] and self.doc:
                 self.docstring = "".join(self.lines[node.lineno - 1 : done])
             elif isinstance(node, Import) and opening:
                 self.imports.append(node)
-            elif text.strip():
+            else:
                 self.statements[node] = text
 
-    def refusal(self, node: ast.stmt | ast.expr, problem: str) -> ValueError:
+    def refusal(self, node: Any, problem: str) -> ValueError:
         return ValueError(f"{self.path}, line {node.lineno}: {problem}")
 
     def leave_out(self, node: Import) -> None:

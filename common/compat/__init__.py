@@ -18,6 +18,7 @@ MOVED_MODULES = {
     "common.run": "common.harness.run",
     "common.signals": "common.harness.signals",
     "common.viewer": "common.harness.viewer",
+    "common.workers": "common.harness.workers",
 }
 
 # Names that a released module or script defined or imported, by the module that defines them now.
@@ -26,19 +27,18 @@ HOMES = {
     "common.compat.envs": "GymEnvs visible_entries",
     "common.compat.ddqn": "halved_learning_rate_at",
     "common.compat.a3c": "make_atari_or_gym_envs",
-    "common.errors": "RunError UsageError describe",
-    "common.flags": "count decay_rate fraction json_object non_negative number positive "
-    "positive_count real",
+    "common.errors": "RunError UsageError",
+    "common.flags": "count decay_rate fraction non_negative number positive positive_count real",
+    "common.machine": "tune_process",
     "common.step": "Envs Episode Report seed_for",
     "common.harness.advice": "MADE_BY_USER make_by_id refuse_actions refuse_id",
     "common.harness.checkpoint": "check_spaces load_checkpoint restore",
-    "common.harness.cli": "Parser",
-    "common.harness.exits": "Terminated exit_code say",
+    "common.harness.cli": "Parser json_object",
+    "common.harness.exits": "NotFiniteError Terminated describe exit_code say",
     "common.harness.memory": "memory_bytes",
     "common.harness.run": "Run",
-    "common.harness.signals": "leave_signals_to_parent signals_blocked",
     "common.harness.viewer": "Viewer print_scores watch",
-    "common.harness.workers": "GRACE_SECONDS Workers check_portable die_with_parent run_worker",
+    "common.harness.workers": "Parent Workers check_portable",
 }
 
 # What each script had and no longer uses, as {old name: the name in HOMES}.
@@ -53,7 +53,7 @@ SCRIPT_NAMES = {
     "a3c_continuous": {"GymEnvs": "GymEnvs"},
     "rdpg": {"GymEnvs": "GymEnvs"},
 }
-SPLIT_MODULES = {"atari", "envs", "errors", "ids", "machine", "workers"}  # some names have left
+SPLIT_MODULES = {"atari", "envs", "errors", "ids", "machine"}  # some names have left
 
 
 def finder_of_old_names(module: str, renamed: dict[str, str]) -> Callable[[str], Any]:

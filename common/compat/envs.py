@@ -8,9 +8,10 @@ import gymnasium as gym
 import numpy as np
 
 from common.envs import GymBatch, MakeEnv, position_entries
-from common.errors import NotFiniteError, RunError, UsageError
-from common.harness.task import advice_on_wrong_task, call_env, unchecked_maker
+from common.errors import UsageError
+from common.harness.task import advice_on_wrong_task, call_env, not_finite, unchecked_maker
 from common.harness.viewer import Viewer
+from common.step import Step
 
 
 def visible_entries(env: gym.Env, name: str, hide_velocity: bool) -> np.ndarray:
@@ -31,7 +32,7 @@ class GymEnvs(GymBatch):
         training: bool = True,
         viewer: Viewer | None = None,
     ) -> None:
-        self.viewer, options = viewer, {}
+        self.name, self.viewer, options = args.env, viewer, {}
         if viewer:
             viewer.prepare(unchecked_maker(args, None)(), args.env)
             options["render_mode"] = "human" if viewer.window else "rgb_array"
@@ -41,15 +42,23 @@ class GymEnvs(GymBatch):
             super().__init__(args.env, num_envs, actions, make, None, limit, training, visible)
 
     def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            return call_env(self.name, method, *args, **kwargs)
-        except RunError as error:
-            if isinstance(error.__cause__, NotFiniteError):  # the batch's own check
-                raise error.__cause__ from None
-            raise
+        return call_env(self.name, method, *args, **kwargs)
+
+    def check(self, **arrays: Any) -> None:
+        for name, array in arrays.items():
+            if not np.isfinite(array).all():
+                raise not_finite(name.replace("_", " "), self.name, self.steps)
 
     def restart(self, env: gym.Env, seed: int | None = None) -> Any:
-        return self.call(super().restart, env, seed)
+        observation = self.call(super().restart, env, seed)
+        self.check(observation=observation)
+        return observation
+
+    def step(self, action: np.ndarray) -> Step:
+        self.check(action=action)
+        step = super().step(action)
+        self.check(observation=step.final_observation, reward=step.reward)
+        return step
 
     def act(self, env: gym.Env, action: Any) -> Any:
         result = self.call(super().act, env, action)

@@ -6,19 +6,23 @@ from common.harness.cli import Parser
 from common.harness.evaluation import Playback, play_episodes
 from common.harness.exits import run_command
 from common.harness.run import Run
+from common.harness.task import env_maker
 from common.harness.viewer import print_scores
-from common.harness.workers import check_portable, start_workers
+from common.harness.workers import Parent, Workers, check_portable, report_to
 
 __all__ = [
+    "Parent",
     "Parser",
     "Playback",
     "Run",
+    "Workers",
     "check_portable",
+    "env_maker",
     "load_checkpoint",
     "old_script_names",
     "play_episodes",
     "print_scores",
+    "report_to",
     "restore",
     "run_command",
-    "start_workers",
 ]

@@ -9,7 +9,8 @@ from typing import Any
 
 import gymnasium as gym
 
-from common.errors import UsageError, describe
+from common.errors import UsageError
+from common.harness.exits import describe
 from common.ids import TWO_PLAYER_ROMS, atari_game, atari_roms
 
 MADE_BY_USER = "<make_env>"  # stands for the id when train() is handed an environment

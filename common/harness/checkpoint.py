@@ -10,7 +10,8 @@ from typing import Any, Protocol
 
 import torch
 
-from common.errors import NotFiniteError, RunError, UsageError
+from common.errors import RunError, UsageError
+from common.harness.exits import NotFiniteError
 
 FORMAT = 1
 KEYS = {"script": str, "config": dict, "step": int, "spaces": dict, "model": dict}

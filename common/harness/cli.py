@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import json
 import re
 import shlex
 import shutil
@@ -22,6 +23,14 @@ FREE_ON_RESUME = NEVER_SAVED | {"total_steps", "target_return", "device", "proce
 FREE_ON_RESUME |= {"save_every", "save_freq", "print_freq", "tensorboard"}
 FREE_ON_RESUME |= {"eval_every", "eval_episodes"}
 FREE_ON_EVAL = FREE_ON_RESUME | {"env", "env_kwargs", "seed", "max_episode_steps"}
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError):
+        wanted = """a JSON object such as '{"g": 9.81}'"""
+        raise argparse.ArgumentTypeError(f"needs {wanted}, not {text!r}") from None
 
 
 def launch_command(script: str) -> list[str]:
@@ -64,6 +73,7 @@ class Parser(FlagParser):
         examples = re.findall(r"^ +python \S+( .*)", doc or "", re.MULTILINE)
         self.epilog = "\n".join(["examples:", *(f"    {self.prog}{flags}" for flags in examples)])
         self.formatter_class = argparse.RawDescriptionHelpFormatter
+        self._option_string_actions["--env-kwargs"].type = json_object  # it says what is wanted
 
         def add(flag: str, help: str, **options: Any) -> None:
             group.add_argument(flag, help=help, **options)

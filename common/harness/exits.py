@@ -4,11 +4,16 @@ import argparse
 import re
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 
 from tqdm import tqdm
 
-from common.errors import RunError, UsageError, describe
+from common.errors import RunError, UsageError
+
+
+class NotFiniteError(RunError):
+    """A NaN or an infinity appeared, so the weights in memory are not to be trusted."""
 
 
 class Terminated(KeyboardInterrupt):
@@ -18,6 +23,13 @@ class Terminated(KeyboardInterrupt):
 def say(message: str) -> None:
     """Print to standard error without tearing the progress bar."""
     tqdm.write(message, file=sys.stderr)
+
+
+def describe(error: BaseException) -> str:
+    """An exception and the place that raised it, on one line."""
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {' '.join(str(error).split())}{place}"
 
 
 def exit_code(error: BaseException) -> int:

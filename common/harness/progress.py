@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from common.errors import NotFiniteError, RunError
+from common.errors import RunError
 from common.harness.checkpoint import write_atomically
-from common.harness.exits import say
+from common.harness.exits import NotFiniteError, say
 from common.harness.folder import Table
 
 RETURN_COLUMNS = ["return_mean", "return_median", "return_min", "return_max"]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from common.errors import NotFiniteError, UsageError
+from common.errors import UsageError
 from common.harness.advice import MADE_BY_USER
 from common.harness.checkpoint import (
     Stateful,
@@ -24,7 +24,7 @@ from common.harness.checkpoint import (
     save_checkpoint,
 )
 from common.harness.cli import resume_command
-from common.harness.exits import say
+from common.harness.exits import NotFiniteError, say
 from common.harness.folder import (
     Table,
     checkpoint_to_resume,
@@ -110,7 +110,7 @@ class Run(Task):
     ) -> Iterator[Report]:
         """Keep the books on each report and pass it on, until the run is to stop."""
         stops_itself = getattr(reports, "run", None) is self  # workers hand in their last rollouts
-        reports = iter(reports)
+        reports = iter(reports if self.running else ())
         while (stops_itself or self.running) and (report := next(reports, None)):
             self.log(**report.losses)
             self.advance(report.steps, report.episodes)

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, Self, TypeVar
 
@@ -9,8 +10,9 @@ import gymnasium as gym
 import numpy as np
 
 from common.envs import MakeEnv
-from common.errors import RunError, UsageError, WrongTask, describe
+from common.errors import RunError, UsageError, WrongTask
 from common.harness.advice import make_by_id, refuse_actions
+from common.harness.exits import NotFiniteError, describe
 
 
 class Closable(Protocol):
@@ -35,30 +37,47 @@ class Transparent(gym.Wrapper):
         return self.env.spec
 
 
+def not_finite(what: str, name: str, step: int) -> NotFiniteError:
+    where = f"{name}, at step {step} of that environment"
+    return NotFiniteError(f"NaN or infinity in the {what} of {where}")
+
+
 class Checked(Transparent):
-    """Turns an exception, or a result that the batch cannot take, into a line that says so."""
+    """Turns an exception, or a result that nothing can learn from, into a line that says so."""
 
     def __init__(self, env: gym.Env, name: str) -> None:
         super().__init__(env)
-        self.name, self.space = name, env.observation_space
-        if self.space.is_np_flattenable:  # if not, the batch refuses it
-            self.size = gym.spaces.flatdim(self.space)
-            self.observation_space = gym.spaces.Box(-np.inf, np.inf, (self.size,))
+        self.name, self.space, self.steps = name, env.observation_space, 0
+        self.size = gym.spaces.flatdim(self.space)
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (self.size,))
 
     def flat(self, observation: Any) -> np.ndarray:
         if not isinstance(self.space, gym.spaces.Box):
             observation = gym.spaces.flatten(self.space, observation)
         return np.asarray(observation, dtype=np.float32).reshape(self.size)
 
+    def check(self, what: str, array: np.ndarray) -> None:
+        if np.count_nonzero(np.isfinite(array)) < array.size:  # a third of the time of .all()
+            raise not_finite(what, self.name, self.steps)
+
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        return call_env(self.name, lambda: self.flat(self.env.reset(seed=seed)[0])), {}
+        observation = call_env(self.name, lambda: self.flat(self.env.reset(seed=seed)[0]))
+        self.check("observation", observation)
+        return observation, {}
 
     def step(self, action: Any) -> Any:
-        return call_env(self.name, self.flat_step, action)
+        self.steps += 1
+        if isinstance(action, np.ndarray):
+            self.check("action", action)
+        result = call_env(self.name, self.flat_step, action)
+        self.check("observation", result[0])
+        if not math.isfinite(result[1]):
+            raise not_finite("reward", self.name, self.steps)
+        return result
 
     def flat_step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        reward = np.asarray(reward).item()
+        reward = float(np.asarray(reward).item())
         return self.flat(observation), reward, bool(terminated), bool(truncated), info
 
     def render(self) -> Any:
@@ -81,6 +100,8 @@ def unchecked_maker(args: argparse.Namespace, make_env: MakeEnv | None, **more: 
         env = make_env() if make_env else make_by_id(args.env, **options | more)
         if not isinstance(env, gym.Env):
             raise UsageError(f"make_env must return one gymnasium.Env, not {type(env).__name__}")
+        if not env.observation_space.is_np_flattenable:
+            raise UsageError(f"{args.env} has observations of no fixed size. Wrap it to give a Box")
         return env
 
     return make

@@ -1,0 +1,44 @@
+"""`python FILE ...` in a process that has imported torch already, and nothing of this project."""
+
+import multiprocessing
+import os
+import runpy
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import torch.multiprocessing
+
+ROOT = Path(__file__).resolve().parent.parent
+METHOD = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
+
+
+class Finished(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+def child(file, argv, path, logs):
+    for number, name in enumerate(["out", "err"], 1):
+        os.dup2(os.open(Path(logs, name), os.O_WRONLY | os.O_CREAT), number)
+    assert "common" not in sys.modules
+    libraries = [folder for folder in sys.path if Path(folder) not in (ROOT, ROOT / "tests")]
+    sys.path[:] = [str(Path(file).resolve().parent), *map(str, path), *filter(None, libraries)]
+    context = multiprocessing.get_context("fork" if METHOD == "forkserver" else "spawn")
+    torch.multiprocessing.get_context = lambda _: context  # for A3C's workers
+    sys.argv = [str(file), *map(str, argv)]
+    runpy.run_path(str(Path(file).resolve()), run_name="__main__")
+
+
+def python(file, *argv, path=(), code=0):
+    """`path` is PYTHONPATH. The process must end with exit code `code`."""
+    with tempfile.TemporaryDirectory() as logs:
+        context = multiprocessing.get_context(METHOD)
+        process = context.Process(target=child, args=(file, argv, path, logs))
+        process.start()
+        process.join()
+        done = Finished(process.exitcode, *(Path(logs, n).read_text() for n in ("out", "err")))
+    assert done.code == code, done.out + done.err
+    return done

@@ -1,0 +1,79 @@
+"""For maintainers: what depends on the source's very text or size. `make check-source` runs these.
+
+They are kept out of `make test`, which a harmless edit of a script must leave green.
+"""
+
+import importlib
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, SCRIPTS, tiny
+from traps import TRAPS, source_with
+
+from tools import ablate, bundle
+
+ABLATIONS = [(script, name) for script, all_ in ablate.INGREDIENTS.items() for name in all_]
+
+
+def read(path):
+    return path.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("file", TRAPS)
+def test_every_trap_can_still_be_put_in(file):
+    for trap in TRAPS[file]:
+        tests, function = trap.node.split("::")
+        compile(source_with(trap, ROOT / file), file, "exec")
+        assert hasattr(importlib.import_module(Path(tests).stem), function), trap.name
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_each_algorithms_page_names_real_functions_and_proven_tests(script):
+    page, module = read(ROOT / "docs" / f"{script}.md"), importlib.import_module(script)
+    equations = re.search(r"(?s)\| equation \|.*?\n\n", page)[0]
+    functions = re.findall(r"`(\w+)`", equations)
+    assert functions and all(hasattr(module, name) for name in functions)
+    proven = {trap.node.split("::")[1] for traps in TRAPS.values() for trap in traps}
+    named = set(re.findall(r"`(test_\w+)`", page))
+    assert named and named <= proven
+
+
+@pytest.mark.parametrize(("script", "name"), [case for case in ABLATIONS if case[1] != "nothing"])
+def test_an_ablation_takes_its_ingredient_out(script, name, catch):
+    Path("edited.py").write_text(ablate.source_without(script, name), encoding="utf-8")
+    edited, whole = runpy.run_path("edited.py"), vars(importlib.import_module(script))
+    if flags := ablate.INGREDIENTS[script][name].flags.split():
+        classic, fast = (vars(whole["parse_args"](["--preset", p])) for p in ("classic", "fast"))
+        changed = vars(edited["parse_args"](["--preset", "fast", *flags])).items() - fast.items()
+        assert changed and changed <= classic.items(), "it goes back to the classic settings"
+        return
+
+    def ingredients(module):
+        args = module["parse_args"](tiny(script))
+        envs = module["build_envs"](args)
+        agent = module["build_agent"](args, envs, 0)
+        next(module["learn"](args, envs, agent, 0))
+        agent[0](torch.from_numpy(envs.reset(0)))
+        layers = {type(layer).__name__ for layer in agent[0].modules()}
+        return layers | ({"the mean frame"} if agent[0].mean_frame.any() else set())
+
+    assert ingredients(whole) - ingredients(edited) == {name}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_bare_file_is_short_and_both_bundles_pass_ruff(script):
+    assert bundle.main([script, "--bare", "-o", "bare.py"]) == 0
+    assert bundle.main([script, "-o", "full.py"]) == 0
+    assert len(read(Path("bare.py")).splitlines()) <= 900
+    settings = "--config", ROOT / "pyproject.toml"
+    for command in ["check"], ["format", "--check"]:
+        subprocess.run([sys.executable, "-m", "ruff", *command, *settings, "."], check=True)
+
+
+def test_the_core_is_thin():
+    assert sum(len(read(path).splitlines()) for path in ROOT.glob("common/*.py")) <= 1000

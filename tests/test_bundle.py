@@ -1,0 +1,263 @@
+"""One file to take away: the bare one, the full one, and either from a user's edited copy."""
+
+import functools
+import importlib
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
+import pytest
+from forked import python
+from helpers import A3C, ATARI, ROOT, SCRIPTS, TINY, load, main, probe, same, scores, tiny, train
+from test_released import FIXTURES, NAMES, assert_offers
+
+from tools import bundle
+
+every_script = pytest.mark.parametrize("script", SCRIPTS)
+both_kinds = pytest.mark.parametrize("kind", [["--bare"], []], ids=["bare", "full"])
+
+
+@functools.cache
+def bundled(script, bare):
+    return (bundle.bare if bare else bundle.bundle)(bundle.Source(ROOT / f"{script}.py"), "mine.py")
+
+
+def write(script, bare=True):
+    Path("mine.py").write_text(bundled(script, bare), encoding="utf-8")
+
+
+def brief(script, *flags):
+    """Flags that a bare file takes too."""
+    return [*TINY[script].split(), "--max-episode-steps", 10, "--total-steps", 96, *flags]
+
+
+def edited(script, lines, encoding="utf-8", newline="\n"):
+    """A copy of the script with `lines` at the end of its upper half."""
+    text = (ROOT / f"{script}.py").read_text(encoding="utf-8")
+    text = text.replace(bundle.MARK, f"{lines}\n\n\n{bundle.MARK}")
+    Path("edited.py").write_text(text, encoding=encoding, newline=newline)
+    return "edited.py"
+
+
+@every_script
+@pytest.mark.parametrize("preset", ["classic", "fast"])
+def test_a_bare_file_alone_ends_with_the_weights_of_the_full_script(script, preset, capsys):
+    write(script)
+    flags = "--preset", preset, "--seed", 7, *["--env", "Pong"] * (script == "a3c_discrete")
+    out = python("mine.py", *brief(script, *flags, "--save", "agent.pt")).out
+    assert sorted(path.name for path in Path().iterdir()) == ["agent.pt", "mine.py"]
+    full = train(script, "run", *flags)
+    assert same(load(".", "agent.pt")["model"], full["model"])
+    assert load(".", "agent.pt")["step"] == full["step"]
+    mean = sum(full["recent_returns"]) / len(full["recent_returns"])
+    assert out.count("return") > 1 and f"return {mean:.2f}" in out.splitlines()[-2]
+    played = [
+        scores(script, f, capsys, "--eval-episodes", 1) for f in ("agent.pt", "run/latest.pt")
+    ]
+    assert played[0] == played[1]
+    assert probe(script, "agent.pt") == probe(script, "run/latest.pt")
+
+
+def test_two_workers_of_a_bare_file_count_together():
+    write("a3c_continuous")
+    flags = "--processes", 2, "--no-shared", "--total-steps", 800, "--save", "agent.pt"
+    python("mine.py", *brief("a3c_continuous", *flags))
+    saved = load(".", "agent.pt")
+    assert 800 <= saved["step"] <= 816 and saved["model"]["return_moments.count"] > 700
+
+
+@every_script
+def test_a_bare_file_refuses_bad_input_in_a_line_and_loses_no_file(script):
+    write(script)
+    Path("agent.pt").write_text("an earlier agent")
+    wrong_kind = "CartPole-v1" if script in SCRIPTS[3:] else "Pendulum-v1"
+    for flags, word in [
+        ("--env Nonsense-v0", "Nonsense"),
+        (f"--env {wrong_kind}", wrong_kind),
+        ("--gamma 2", "from 0 to 1"),
+        ("--resume", "--resume"),
+        *[(f"--save {path}", "--save") for path in ("nowhere/", "agent.pt/a.pt", ".")],
+    ]:
+        err = python("mine.py", "--save", "agent.pt", *flags.split(), code=2).err
+        assert word in err and len(err.splitlines()) == 1
+    assert Path("agent.pt").read_text() == "an earlier agent"
+
+
+def test_a_bare_file_saves_on_ctrl_c_and_not_after_a_nan():
+    lines = """
+def learn(*args, whole=learn):
+    for report in whole(*args):
+        yield report
+        if report.episodes:
+            raise KeyboardInterrupt"""
+    assert bundle.main([edited("rdpg", lines), "--bare", "-o", "stops.py"]) == 0
+    python("stops.py", *brief("rdpg", "--save", "agent.pt"), code=130)
+    write("rdpg")
+    done = python("mine.py", *brief("rdpg", "--critic-lr", 1e30, "--save", "agent.pt"), code=1)
+    assert "NaN" in done.err and load(".", "agent.pt")["step"] == 10
+
+
+@every_script
+def test_a_bare_file_starts_with_the_algorithm_and_its_own_commands_parse(script):
+    text, namespace = bundled(script, True), {"__name__": "mine"}
+    exec(text, namespace)
+    first = next(name for name, x in namespace.items() if getattr(x, "__module__", "") == "mine")
+    assert getattr(importlib.import_module(script), first).__module__ == script
+    assert "Run" not in namespace
+    assert text.index("\ndef learn(") < text.index("\nclass UsageError") < text.index("\ndef main(")
+    commands = re.findall(r"(?m)^ +python mine.py(.*)", namespace["__doc__"])
+    defaults = vars(namespace["parse_args"]([]))
+    for command in commands:
+        assert vars(namespace["parse_args"](shlex.split(command))).keys() == defaults.keys()
+    assert commands and all(p.keys() <= defaults.keys() for p in namespace["PRESETS"].values())
+
+
+@every_script
+@both_kinds
+def test_the_header_lists_what_the_file_imports(script, kind):
+    block = re.search(r"(?s)\A# /// script\n(.*?)# ///\n", bundled(script, bool(kind)))[1]
+    needs = {line.split(">=")[0] for line in tomllib.loads(block.replace("# ", ""))["dependencies"]}
+    assert ("ale-py" in needs) == (script in SCRIPTS[:3]) and {"torch", "gymnasium"} < needs
+    assert ("scipy" in needs) == (script == "a3c_discrete")
+    assert ("matplotlib" in needs) == (not kind)
+
+
+@every_script
+@both_kinds
+@pytest.mark.parametrize(
+    "more", [{}, {"__file__": "cell", "get_ipython": None}], ids=["", "editor"]
+)
+def test_pasting_into_a_notebook_defines_things_and_starts_nothing(script, kind, more, capsys):
+    namespace = {"__name__": "__main__", **more}
+    exec(bundled(script, bool(kind)), namespace)
+    assert callable(namespace["learn"]) and not any(capsys.readouterr()) and not [*Path().iterdir()]
+
+
+def test_a_released_script_bundles_and_pastes_too():
+    for script in "a2c_atari", "rdpg":
+        old = FIXTURES / "released" / f"{script}.py"
+        assert bundle.main([str(old), "-o", "mine.py", "--force"]) == 0
+        exec(Path("mine.py").read_text(), {"__name__": "__main__"})
+        python("mine.py", *tiny(script, "--run-dir", script, "--preset", "classic"))
+        assert load(script)["step"] == 96
+    assert bundle.main([str(old), "--bare", "-o", "other.py"]) == 2
+
+
+@every_script
+def test_a_full_bundle_trains_alone_beside_another_common(script):
+    Path("common.py").write_text("raise SystemExit('the wrong common')")
+    write(script, bare=False)
+    classic = ["--preset", "classic", "--num-envs", 1, "--total-steps", 32] * (script in ATARI)
+    python("mine.py", *tiny(script, "--run-dir", "run", "--eval-every", 32, *classic))
+    assert main(script, "--eval", "run/best.pt", "--eval-episodes", 1) == 0
+    text = bundled(script, False)
+    assert ("class FrameReplay" in text) == (script == "ddqn_atari")
+    assert ("class SharedAdam" in text) == (script in A3C)
+
+
+@every_script
+def test_a_full_bundle_offers_every_name_of_the_released_script(script):
+    """The installed package is made of these, so they are what its users import."""
+    write(script, bare=False)
+    spec = importlib.util.spec_from_file_location("mine", "mine.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    for line in NAMES:
+        if line.startswith(f"{script}:"):
+            assert_offers(module, line.split(":", 1)[1])
+
+
+@both_kinds
+def test_the_spin_count_is_set_before_torch_loads(kind):
+    text = bundled("a2c_atari", bool(kind))
+    assert text.index("import os") < text.rindex("GOMP_SPINCOUNT") < text.index("import torch")
+
+
+IMPORTS = """
+import colorsys, common.ids
+import common.step
+import common.step as st
+from common import flags, step
+from common.step import seed_for as sf
+from common.cli import positive as moved  # a module of the last release
+from os.path import *
+
+try:
+    from common.step import LONGEST_EPISODE as LIMIT
+except ImportError:
+    LIMIT = None
+
+AS_IT_LOADS = sf(1, "a"), LIMIT, flags.count("1e3"), basename("a/b")
+
+
+class Board(step.Scoreboard):
+    pass
+
+
+def learn(*args, whole=learn):
+    from common.step import (
+        Episode,
+    )
+
+    seeds = {st.seed_for(1, "a"), common.step.seed_for(1, "a"), AS_IT_LOADS[0]}
+    print(len(seeds), *AS_IT_LOADS[1:], Board(2).score, Episode(1, 2, 3).length, moved("4"))
+    print(common.ids.atari_game("Pong"), colorsys.ONE_THIRD > 0)
+    return whole(*args)
+"""
+
+
+@both_kinds
+def test_every_ordinary_form_of_import_gives_a_working_file(kind):
+    copy = edited("rdpg", IMPORTS, encoding="utf-8-sig", newline="\r\n")  # as Notepad saves it
+    assert bundle.main([copy, *kind, "-o", "mine.py"]) == 0
+    out = python("mine.py", *brief("rdpg", "--total-steps", 20)).out
+    assert "1 27000 1000 b [0. 0.] 2 4.0\n('pong', 0.0) True" in out
+
+
+@both_kinds
+def test_an_import_at_the_top_is_kept_for_what_it_does_and_listed_in_the_header(kind):
+    text = (ROOT / "rdpg.py").read_text(encoding="utf-8")
+    without_docstring = text.split('"""', 2)[2]
+    Path("edited.py").write_text(f"import this\nimport hypothesis\n{without_docstring}")
+    assert bundle.main(["edited.py", *kind, "-o", "mine.py"]) == 0
+    assert '"hypothesis"' in Path("mine.py").read_text()
+    assert "Beautiful is better" in python("mine.py", "--help").out
+
+
+@both_kinds
+@pytest.mark.parametrize(
+    ("lines", "word"),
+    [
+        ("from common.step import *", "import *"),
+        ("from common.step import nothing", "common.step.nothing"),
+        ("import common.nowhere", "common.nowhere"),
+        ("import common.step as st\nprint(vars(st))", "from common.step import"),
+        ("import common.step as st\nst.LONGEST_EPISODE = 5", "to change"),
+        ("from . import helpers", "relative"),
+        ("x = __import__('common.step')", "from common"),
+        ("import my_helpers", "my_helpers"),
+        ("from tools.cue_task import Cue", "tools"),
+        ("from common.step import seed_for; x = 1", "Split"),
+        ("class Scoreboard: ...", "Scoreboard"),
+        ("hashlib = 5", "hashlib"),
+    ],
+)
+def test_what_cannot_be_bundled_is_refused_with_the_cause(kind, lines, word, capsys):
+    Path("my_helpers.py").touch()
+    assert bundle.main([edited("rdpg", lines), *kind, "-o", "mine.py"]) == 2
+    assert word in capsys.readouterr().err and not Path("mine.py").exists()
+
+
+def test_an_algorithm_that_needs_its_lower_half_has_no_bare_file(capsys):
+    copy = edited("rdpg", "def best(path):\n    return load_policy(path)")
+    assert bundle.main([copy, "--bare", "-o", "mine.py"]) == 2
+    assert "load_policy is defined below" in capsys.readouterr().err
+
+
+def test_bundling_never_overwrites_someones_changes(capsys):
+    assert bundle.main(["rdpg", "-o", "mine.py"]) == bundle.main(["rdpg", "-o", "mine.py"]) == 0
+    Path("mine.py").write_text("edited")
+    assert bundle.main(["rdpg", "-o", "mine.py"]) == 2
+    assert bundle.main(["mine.py", "-o", "mine.py", "--force"]) == 2
+    assert bundle.main(["ppo.py", "-o", "other.py"]) == 2
+    assert Path("mine.py").read_text() == "edited" and "--force" in capsys.readouterr().err
