@@ -138,8 +138,8 @@ def test_a_worker_copies_the_shared_weights_before_each_rollout(script):
 
 def watched_toy():
     if multiprocessing.current_process().name.startswith("worker"):
-        assert torch.get_num_threads() == 1
-        assert type(multiprocessing.current_process()).__name__ == "SpawnProcess"
+        assert torch.get_num_threads() == 1, "many threads"
+        assert type(multiprocessing.current_process()).__name__ == "SpawnProcess", "not spawned"
     return Toy()
 
 

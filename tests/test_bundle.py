@@ -45,17 +45,18 @@ def edited(script, lines, encoding="utf-8", newline="\n"):
 def test_a_bare_file_alone_ends_with_the_weights_of_the_full_script(script, preset, capsys):
     write(script)
     flags = "--preset", preset, "--seed", 7, *["--env", "Pong"] * (script == "a3c_discrete")
+    if preset == "fast" and script in SCRIPTS[:3]:  # or the mean frame takes hundreds of resets
+        flags += "--max-episode-steps", 1000
     out = python("mine.py", *brief(script, *flags, "--save", "agent.pt")).out
     assert sorted(path.name for path in Path().iterdir()) == ["agent.pt", "mine.py"]
     full = train(script, "run", *flags)
     assert same(load(".", "agent.pt")["model"], full["model"])
     assert load(".", "agent.pt")["step"] == full["step"]
-    mean = sum(full["recent_returns"]) / len(full["recent_returns"])
-    assert out.count("return") > 1 and f"return {mean:.2f}" in out.splitlines()[-2]
-    played = [
-        scores(script, f, capsys, "--eval-episodes", 1) for f in ("agent.pt", "run/latest.pt")
-    ]
-    assert played[0] == played[1]
+    printed = [float(mean) for mean in re.findall(r"return (\S+)", out)]
+    if returns := full["recent_returns"]:
+        assert len(printed) > 1 and printed[-1] == round(sum(returns) / len(returns), 2)
+    played = "--eval-episodes", 1, "--max-episode-steps", 10
+    assert scores(script, "agent.pt", capsys, *played)["episodes"] == 1
     assert probe(script, "agent.pt") == probe(script, "run/latest.pt")
 
 

@@ -63,8 +63,10 @@ def test_replay_agrees_with_a_naive_list(capacity, num_envs, n_step, rounds, see
         seen = set()
         for got in zip(*replay.sample(600 if done == rounds else 8, rng), strict=True):
             seen.add(key := got[0][-1].tobytes())
-            compared = 5 if got[4] else 6  # nothing follows a terminal step
-            assert all(map(np.array_equal, got[:compared], expected[key][:compared]))
+            right = list(map(np.array_equal, got, expected[key]))
+            assert right[0], "a wrong stack"
+            assert all(right[1:5]), "wrong rewards or steps"
+            assert right[5] or got[4], "a wrong next stack"  # nothing follows a terminal step
         assert done < rounds or seen == set(expected)
 
 

@@ -114,7 +114,9 @@ def test_the_critic_steps_first_and_each_step_moves_only_its_own_network():
         parts, sequences, *"--gamma 0.9 --reward-scale 10 --critic-lr 0.5 --actor-lr 0.5".split()
     )
     found = [weight.grad for weight in [*parts[1].parameters(), *parts[0].parameters()]]
-    assert all(torch.allclose(a, b, atol=1e-6) for a, b in zip(found, expected, strict=True))
+    right = [torch.allclose(a, b, atol=1e-6) for a, b in zip(found, expected, strict=True)]
+    assert all(right[: len(list(critic.parameters()))]), "the critic's gradients"
+    assert all(right), "the actor's gradients"
 
 
 def test_targets_follow_softly():
