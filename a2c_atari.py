@@ -27,6 +27,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import common.startup  # noqa: F401
+
 # Torch's idle threads spin on the cores that the emulator needs. It reads this once, as it loads.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 

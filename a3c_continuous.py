@@ -30,6 +30,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import common.startup  # noqa: F401
+
+# isort: split
 import numpy as np
 import torch
 from gymnasium.spaces import Box
@@ -354,8 +357,8 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
         if run.complete:
             return run.folder
         args = run.args
-        harness.check_portable(make_env)
         env = run.own(build_envs(args, run.make_env, training=False))  # to measure and evaluate
+        harness.check_workers(run, make_env)
         agent = build_agent(args, env, run.seed)
         if not args.eval_every:
             env.close()  # it may hold something that a worker needs

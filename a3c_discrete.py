@@ -27,6 +27,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import common.startup  # noqa: F401
+
+# isort: split
 import numpy as np
 import torch
 from gymnasium.spaces import Discrete
@@ -326,10 +329,9 @@ def build_envs(
     kwargs, limit = args.env_kwargs, args.max_episode_steps
     if make_env or not atari_game(args.env):
         return GymBatch(args.env, num_envs, Discrete, make_env, kwargs, limit, training)
-    screen, limit = SCREENS[args.network], limit or 10_000  # A3C's classic limit on a game
-    return AtariBatch(
-        args.env, num_envs, **screen, threads=1, env_kwargs=kwargs, max_episode_steps=limit
-    )
+    options: dict[str, Any] = SCREENS[args.network] | {"env_kwargs": kwargs, "threads": 1}
+    options |= {"max_episode_steps": limit or 10_000, "life_is_terminal": args.life_ends_return}
+    return AtariBatch(args.env, num_envs, **options)
 
 
 def build_agent(
@@ -417,8 +419,8 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
         if run.complete:
             return run.folder
         args = run.args
-        harness.check_portable(make_env)
         env = run.own(build_envs(args, unless_atari(args, run.make_env), training=False))
+        harness.check_workers(run, make_env)
         agent = build_agent(args, env, run.seed, run.step)
         if not args.eval_every:
             env.close()  # it may hold something that a worker needs

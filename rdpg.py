@@ -26,12 +26,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import common.startup  # noqa: F401
+
+# isort: split
 import numpy as np
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from common.envs import GymBatch, MakeEnv, as_batch_of_one, position_entries, to_bounds
+from common.envs import GymBatch, MakeEnv, WithoutVelocities, as_batch_of_one, has_bounds, to_bounds
 from common.episode_replay import EpisodeReplay, Sequences
 from common.errors import UsageError
 from common.flags import (
@@ -309,24 +312,24 @@ def build_envs(
     args: argparse.Namespace, make_env: MakeEnv | None = None, training: bool = True
 ) -> GymBatch:
     """`make_env` stands in for --env. Without `training`, one copy to evaluate on."""
-    visible = position_entries if args.hide_velocity else None
-    limit = args.max_episode_steps
-    return GymBatch(args.env, 1, Box, make_env, args.env_kwargs, limit, training, visible)
+    batch = WithoutVelocities if args.hide_velocity else GymBatch
+    return batch(args.env, 1, Box, make_env, args.env_kwargs, args.max_episode_steps, training)
 
 
 def make_agent(observation_size: int, action_size: int, args: argparse.Namespace) -> Agent:
     actor = Actor(observation_size, action_size, 0 if args.memory == "none" else args.lstm_size)
     critic = Critic(observation_size, action_size, args.lstm_size if args.memory == "both" else 0)
     target_actor, target_critic = copy.deepcopy(actor), copy.deepcopy(critic)
+    device = pick_device(args.device)
     for network in actor, critic, target_actor, target_critic:
-        network.to(pick_device(args.device))
+        network.to(device)
     actor_optimizer = torch.optim.Adam(actor.parameters(), args.actor_lr, fused=True)
     critic_optimizer = torch.optim.Adam(critic.parameters(), args.critic_lr, fused=True)
     return Agent(actor, critic, target_actor, target_critic, actor_optimizer, critic_optimizer)
 
 
 def build_agent(args: argparse.Namespace, env: Envs, seed: int) -> Agent:
-    if not np.isfinite([env.spaces["low"], env.spaces["high"]]).all():  # tanh has to span them
+    if not has_bounds(env.spaces).all():  # tanh has to span them
         raise UsageError(f"{args.env} has unbounded actions. Bound them, or use a3c_continuous.py")
     tune_process(threads=1)  # these networks are too small to gain from more
     torch.manual_seed(seed)

@@ -20,9 +20,9 @@ class AtariBatch:
     """`num_envs` copies of one game. Observations are (N, stack, size, size) uint8.
 
     A step repeats the action for four frames and shows the brighter of the last two, in grey.
-    A game starts with up to 30 no-ops. A lost life is terminal, but the game goes on. Where there
-    is a FIRE button it is pressed at the start and, in place of the agent's action, after each
-    lost life: Breakout would otherwise wait for ever.
+    A game starts with up to 30 no-ops. Breakout waits for FIRE, so it is pressed at the start and,
+    in place of the agent's action, after each lost life. Sticky actions can drop a press, so with
+    them it is held for two steps.
     """
 
     def __init__(
@@ -35,6 +35,7 @@ class AtariBatch:
         threads: int | None = None,
         env_kwargs: dict[str, Any] | None = None,
         max_episode_steps: int | None = None,
+        life_is_terminal: bool = True,  # though the game goes on
     ) -> None:
         if not (game := atari_game(env_id)):
             raise WrongTask(f"{env_id!r} is not an Atari game, such as Pong or ALE/Breakout-v5")
@@ -56,7 +57,8 @@ class AtariBatch:
         top, height = (35 * size // 160, 210 * size // 160) if crop else (0, size)
         self.rows = slice(top, top + size)
         self.emulator = self.make_emulator(img_height=height, img_width=size, stack_num=stack)
-        self.longest = max_episode_steps or LONGEST_EPISODE
+        self.longest, self.life_is_terminal = max_episode_steps or LONGEST_EPISODE, life_is_terminal
+        self.hold = 2 if sticky else 0  # steps of FIRE, besides the one frame of ALE's own reset
 
         buttons = self.emulator.ale.get_action_set()
         self.fire = buttons.index(Action.FIRE) if Action.FIRE in buttons else None
@@ -68,7 +70,7 @@ class AtariBatch:
     def reset(self, seed: int) -> np.ndarray:
         seeds = np.array([seed_for(seed, "game", i) for i in range(self.num_envs)])
         frames, info = self.emulator.reset(seed=seeds)
-        self.lives, self.life_lost = info["lives"], np.zeros(self.num_envs, dtype=bool)
+        self.lives, self.fire_steps = info["lives"], np.full(self.num_envs, self.hold)
         self.scoreboard = Scoreboard(self.num_envs)
         return frames[:, :, self.rows]
 
@@ -77,21 +79,23 @@ class AtariBatch:
         if action.min() < 0 or action.max() >= self.num_actions:  # ALE would hang
             raise ValueError(f"actions must be from 0 to {self.num_actions - 1}, not {action}")
         if self.fire is not None:
-            action = np.where(self.life_lost, self.fire, action)
+            action = np.where(self.fire_steps > 0, self.fire, action)
         self.emulator.send(action)
 
     def receive(self) -> Step:
         frames, reward, game_over, _, info = self.emulator.recv()
         observation = final = frames[:, :, self.rows]
         # Lives are counted here, since ALE's own handling restarts the game at each one.
-        self.life_lost = (info["lives"] < self.lives) & ~game_over
-        terminal = game_over | self.life_lost
+        life_lost = (info["lives"] < self.lives) & ~game_over
+        terminal = game_over | (life_lost & self.life_is_terminal)
         # The time limit is kept here too, since ALE's own leaves the last frame half drawn.
         cut = (self.scoreboard.length + 1 >= self.longest) & ~game_over
         if cut.any():
             frames, info = self.emulator.reset(options={"reset_mask": cut})
-            observation, self.life_lost = frames[:, :, self.rows], self.life_lost & ~cut
+            observation = frames[:, :, self.rows]
         self.lives, restarted = info["lives"], game_over | cut
+        self.fire_steps = np.where(life_lost, max(self.hold, 1), self.fire_steps - 1)
+        self.fire_steps[restarted] = self.hold
         episodes = self.scoreboard.add(reward, restarted, cut)
         reward, truncated = reward.astype(np.float32), cut & ~terminal
         return Step(observation, reward, terminal, truncated, restarted, final, episodes)

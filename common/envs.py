@@ -1,5 +1,6 @@
 """Gymnasium environments other than Atari, stepped as a batch with flat float32 observations."""
 
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -22,10 +23,16 @@ VELOCITIES = {  # where each task's observation keeps them
 }
 
 
+def has_bounds(spaces: dict[str, Any]) -> np.ndarray:
+    """Which entries of the Box have both. A huge bound is how some environments write "none"."""
+    huge = {"float16": 65504, "int32": 2**31 - 1}.get(spaces["dtype"], 1e18)
+    return (np.array(spaces["low"]) > -huge) & (np.array(spaces["high"]) < huge)
+
+
 def to_bounds(action: np.ndarray, spaces: dict[str, Any]) -> np.ndarray:
     """Map (N, actions) from -1..1 onto the Box's bounds, shape and dtype. Beyond that, clip."""
     low, high = np.array(spaces["low"]), np.array(spaces["high"])
-    bounded = np.isfinite(low) & np.isfinite(high)  # the other entries are not rescaled
+    bounded = has_bounds(spaces)  # the other entries are not rescaled
     bottom, top = np.where(bounded, low, -1), np.where(bounded, high, 1)
     scaled = bottom + (action.reshape(-1, *low.shape) + 1.0) / 2 * (top - bottom)
     scaled = scaled if "float" in spaces["dtype"] else scaled.round()
@@ -79,7 +86,6 @@ class GymBatch:
         env_kwargs: dict[str, Any] | None = None,
         max_episode_steps: int | None = None,
         training: bool = True,  # in evaluation even an endless task has a time limit
-        visible: Callable[[gym.Env], np.ndarray] | None = None,  # chooses the entries to show
     ) -> None:
         make_env = make_env or (lambda: gym_make(env_id, env_kwargs, max_episode_steps))
         self.envs = [make_env() for _ in range(num_envs)]
@@ -89,17 +95,16 @@ class GymBatch:
             raise WrongTask(f"{env_id} has actions {env.action_space}, not {actions.__name__}")
         self.observation_space = env.observation_space
         self.size = gym.spaces.flatdim(env.observation_space)
-        self.visible = visible(env) if visible else np.arange(self.size)
-        self.spaces = {"observation": [len(self.visible)], **action_facts(env.action_space)}
+        self.spaces = {"observation": [self.size], **action_facts(env.action_space)}
         own_limit = env.spec.max_episode_steps if env.spec else None
         self.limit = max_episode_steps or own_limit or (None if training else LONGEST_EPISODE)
-        seen = f"{len(self.visible)} of {self.size} observed numbers"
-        self.description = " ".join(f"{env_id}: {seen}, actions {env.action_space}".split())
+        action_space = " ".join(str(env.action_space).split())  # a Box may print on several lines
+        self.description = f"{env_id}: {self.size} observed numbers, actions {action_space}"
 
     def flat(self, observation: Any) -> np.ndarray:
         if not isinstance(self.observation_space, gym.spaces.Box):
             observation = gym.spaces.flatten(self.observation_space, observation)
-        return np.asarray(observation, dtype=np.float32).reshape(self.size)[self.visible]
+        return np.asarray(observation, dtype=np.float32).reshape(self.size)
 
     def restart(self, env: gym.Env, seed: int | None = None) -> np.ndarray:
         return self.flat(env.reset(seed=seed)[0])
@@ -110,6 +115,8 @@ class GymBatch:
 
     def reset(self, seed: int, stagger: bool = False) -> np.ndarray:
         """`stagger` cuts the first episodes short, unscored, so they do not all end together."""
+        random.seed(seed)  # some environments draw from these two, and not from their own
+        np.random.seed(seed)
         copies = len(self.envs)
         self.steps, self.scoreboard = 0, Scoreboard(copies)
         spread = self.limit if stagger and self.limit else 0
@@ -138,3 +145,16 @@ class GymBatch:
     def close(self) -> None:
         while self.envs:
             self.envs.pop().close()
+
+
+class WithoutVelocities(GymBatch):
+    """Shows only the positions, so that an agent needs a memory."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.visible = position_entries(self.envs[0])
+        self.spaces["observation"] = [len(self.visible)]
+        self.description += f", {self.size - len(self.visible)} of the numbers hidden"
+
+    def flat(self, observation: Any) -> np.ndarray:
+        return super().flat(observation)[self.visible]

@@ -36,7 +36,7 @@ decay_rate = number("a number from 0 to below 1", lambda x: 0 <= x < 1)
 class FlagParser(argparse.ArgumentParser):
     """Starts with the flags that choose the task. `parse` returns the settings."""
 
-    def __init__(self, doc: str | None, presets: dict[str, Any], device: bool = True) -> None:
+    def __init__(self, doc: str | None, presets: dict[str, Any]) -> None:
         with_defaults, summary = argparse.ArgumentDefaultsHelpFormatter, (doc or "").split("\n")[0]
         super().__init__(description=summary, formatter_class=with_defaults, allow_abbrev=False)
         self.presets = presets
@@ -47,9 +47,6 @@ class FlagParser(argparse.ArgumentParser):
         add("--total-steps", type=positive_count, help="train to this step, over all environments")
         add("--preset", choices=list(presets), help="a table of defaults; explicit flags win")
         add("--seed", type=count, default=1, help="seeds every random stream")
-        if device:
-            devices = ["auto", "cpu", "cuda", "mps"]
-            add("--device", choices=devices, default="auto", help="auto is CUDA if present, or CPU")
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See --help")
@@ -65,6 +62,11 @@ class FlagParser(argparse.ArgumentParser):
         defaults, given = vars(self.parse_args([])), self.given(argv)
         preset = self.presets[given.get("preset", defaults["preset"])]
         return argparse.Namespace(**(defaults | preset | given))
+
+
+def add_device_flag(parser: Any) -> None:
+    devices = ["auto", "cpu", "cuda", "mps"]
+    parser.add_argument("--device", choices=devices, default="auto", help="auto is CUDA, or CPU")
 
 
 def in_notebook(namespace: dict[str, Any]) -> bool:

@@ -1,10 +1,10 @@
 """What the machine has to offer."""
 
-import contextlib
 import ctypes
 import math
 import os
-import platform
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -18,33 +18,49 @@ def read_limits(*names: str) -> list[int]:
     """A container's limits, from these Linux cgroup files. cpu.max's "200000 100000" is 2 cores."""
     root = Path("/sys/fs/cgroup")
     groups = {root}
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controller, name = line.split(":", 2)
             group = Path(name.lstrip("/"))
             groups |= {root / controller / part for part in (group, *group.parents)}
     limits = []
-    for path in (group / name for group in groups for name in names):
-        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-            amount, *period = map(int, path.read_text().split())
+    for group, name in ((group, name) for group in groups for name in names):
+        with suppress(OSError, ValueError):  # absent, or "max"
+            text = " ".join((group / file).read_text() for file in name.split())
+            amount, *period = map(int, text.split())
             limits.append(math.ceil(amount / period[0]) if period else amount)
-    return limits
+    return [limit for limit in limits if limit > 0]  # cgroup v1 says -1 for none
 
 
 def cpu_count() -> int:
     """The processors that this process may use, under taskset, Slurm or a container's quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     granted = int(os.environ.get("SLURM_CPUS_PER_TASK") or allowed or 1)
-    return min([allowed or 1, granted, *read_limits("cpu.max")])
+    quotas = read_limits("cpu.max", "cpu.cfs_quota_us cpu.cfs_period_us")  # cgroup v2, v1
+    return min([allowed or 1, granted, *quotas])
+
+
+def cuda_problem() -> str | None:
+    """Why torch cannot use a GPU. `is_available` says yes even to one that this build predates."""
+    if torch.cuda.is_available():
+        try:
+            torch.ones(1, device="cuda").add(1).item()
+        except (RuntimeError, AssertionError) as error:
+            return f"this build of torch cannot run on the GPU ({str(error).splitlines()[0]})"
+        return None
+    return "torch finds no CUDA device"
 
 
 def pick_device(name: str) -> torch.device:
+    problem = cuda_problem() if name in ("auto", "cuda") else None
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cuda" and not torch.cuda.is_available():
+        if problem and torch.cuda.is_available():
+            print(f"note: using the CPU, since {problem}", file=sys.stderr)
+        name = "cpu" if problem else "cuda"
+    elif problem:  # PyPI's build for Windows has no CUDA, so a plain reinstall would not help
         raise UsageError(
-            "--device cuda: torch finds no CUDA device. Use --device cpu, "
-            "or install a CUDA build: pip install --force-reinstall torch"
+            f"--device cuda: {problem}. Use --device cpu, or the pip install command that "
+            "https://pytorch.org/get-started/locally gives for your GPU, with its --index-url"
         )
     if name == "mps" and not torch.backends.mps.is_available():
         raise UsageError("--device mps: torch finds no Apple GPU. Use --device cpu")
@@ -54,7 +70,7 @@ def pick_device(name: str) -> torch.device:
 def tune_process(threads: int) -> None:
     """Give torch at most so many threads, and have malloc keep the buffers that it frees."""
     torch.set_num_threads(max(1, min(threads, TORCH_THREADS)))
-    if platform.libc_ver()[0] == "glibc":
+    with suppress(OSError, TypeError, AttributeError):  # any C library but glibc
         # Left alone, glibc returns each large tensor to the kernel and faults it in again.
         libc = ctypes.CDLL(None)
         libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import runpy
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -23,6 +24,8 @@ class Finished(NamedTuple):
 def child(file, argv, path, logs):
     for number, name in enumerate(["out", "err"], 1):
         os.dup2(os.open(Path(logs, name), os.O_WRONLY | os.O_CREAT), number)
+    if METHOD == "forkserver":  # the server may have started with some signals blocked
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
     assert "common" not in sys.modules
     libraries = [folder for folder in sys.path if Path(folder) not in (ROOT, ROOT / "tests")]
     sys.path[:] = [str(Path(file).resolve().parent), *map(str, path), *filter(None, libraries)]

@@ -160,6 +160,19 @@ def test_atari_rewards_are_clipped_and_lives_end_returns_on_request(scripted, fl
     assert rollout.masks.flatten().tolist() == [int(digit) for digit in masks]
 
 
+@pytest.mark.parametrize(("flags", "value"), [("", 10), ("--life-ends-return", 0)])
+def test_a_life_lost_at_the_time_limit_is_terminal_only_if_lives_end_returns(
+    scripted, flags, value
+):
+    args = discrete.parse_args(f"--num-steps 3 --max-episode-steps 3 {flags}".split())
+    games, network = discrete.build_envs(args), discrete.ActorCritic([1, 80, 80], 3)
+    network.critic.weight.data.zero_()
+    network.critic.bias.data.fill_(10)
+    start = games.reset(0), torch.zeros(1, 256), args, np.random.default_rng(0)
+    rollout, *_ = discrete.collect_rollout(network, games, *start)
+    assert rollout.cut_values.flatten().tolist() == [0, 0, value] and not rollout.masks[2]
+
+
 def test_a_worker_learns_catch_from_pixels(catch):
     args = discrete.parse_args("--env Pong --preset fast --num-steps 2 --gamma 0.9".split())
     shared = discrete.ActorCritic([4, 42, 42], 3, "motion")

@@ -89,6 +89,25 @@ def test_idle_breakout_loses_each_life_in_one_game_and_ends():
     assert not episodes[0].cut
 
 
+def test_under_sticky_actions_an_idle_breakout_is_served_every_ball():
+    batch = games("ALE/Breakout-v5", num_envs=8, limit=60)  # a missed ball takes about 25 steps
+    batch.reset(0)
+    steps = [noop(batch) for _ in range(240)]
+    lost = np.array([step.terminal for step in steps]).reshape(4, 60, 8).sum(axis=1)
+    assert lost.min() >= 1, "each of 32 games lost a life"
+
+
+def test_fire_is_held_only_under_sticky_actions(scripted):
+    for env, presses in ("Amidar-v4", "000100000100"), ("Amidar-v5", "110110110110"):
+        batch, sent = games(env), []
+        batch.fire = 1
+        batch.reset(0)
+        for _ in presses:
+            noop(batch)
+            sent.append(str(batch.emulator.action[0]))
+        assert "".join(sent) == presses
+
+
 def test_a_new_game_follows_the_old_with_no_dummy_step():
     batch = games("Breakout")
     batch.reset(0)

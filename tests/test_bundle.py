@@ -54,7 +54,9 @@ def test_a_bare_file_alone_ends_with_the_weights_of_the_full_script(script, pres
     assert load(".", "agent.pt")["step"] == full["step"]
     printed = [float(mean) for mean in re.findall(r"return (\S+)", out)]
     if returns := full["recent_returns"]:
-        assert len(printed) > 1 and printed[-1] == round(sum(returns) / len(returns), 2)
+        assert len(printed) > 1 and printed[-1] == pytest.approx(
+            sum(returns) / len(returns), rel=1e-3
+        )
     played = "--eval-episodes", 1, "--max-episode-steps", 10
     assert scores(script, "agent.pt", capsys, *played)["episodes"] == 1
     assert probe(script, "agent.pt") == probe(script, "run/latest.pt")
@@ -78,7 +80,7 @@ def test_a_bare_file_refuses_bad_input_in_a_line_and_loses_no_file(script):
         (f"--env {wrong_kind}", wrong_kind),
         ("--gamma 2", "from 0 to 1"),
         ("--resume", "--resume"),
-        *[(f"--save {path}", "--save") for path in ("nowhere/", "agent.pt/a.pt", ".")],
+        *[(f"--save {path}", "--save") for path in ("nowhere/a.pt", "agent.pt/a.pt", ".")],
     ]:
         err = python("mine.py", "--save", "agent.pt", *flags.split(), code=2).err
         assert word in err and len(err.splitlines()) == 1

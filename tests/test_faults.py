@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import A3C, GYM, ROOT, SCRIPTS, column, load, main, rows, scores, tensors, tiny, toy
 
 if sys.platform != "linux":
@@ -212,8 +213,9 @@ def test_a_run_that_failed_at_its_first_step_takes_the_correction():
     assert_logs_are_whole()
 
 
-def test_running_out_of_memory_is_explained(capsys):
-    assert main("rdpg", *endless("rdpg", "--batch-size", 1e15)) == 1
+def test_running_out_of_memory_is_explained(capsys, monkeypatch):
+    monkeypatch.setattr("rdpg.update", lambda *_: torch.empty(10**15))
+    assert main("rdpg", *endless("rdpg")) == 1
     assert "out of memory" in capsys.readouterr().err and load("my run")["step"] == 15
 
 

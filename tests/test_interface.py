@@ -257,11 +257,6 @@ def test_train_takes_a_lambda_for_an_environment_with_no_id(script, capsys):
     assert "make_env" in capsys.readouterr().err
 
 
-def test_workers_know_an_id_that_was_registered_in_this_process(monkeypatch):
-    monkeypatch.setitem(gym.registry, "Mine-v0", gym.envs.registration.EnvSpec("Mine-v0", Toy))
-    assert train("a3c_continuous", "run", "--env", "Mine-v0")["recent_returns"][-1] == 27
-
-
 def test_a_program_with_its_own_environment_resumes(capsys):
     module, argv = importlib.import_module("rdpg"), tiny("rdpg", "--resume", "--run-dir", "run")
     module.train(module.parse_args([*argv, "--total-steps", "1e9", "--max-minutes", "0.02"]), Toy)

@@ -1,8 +1,11 @@
 import json
+import runpy
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import ROOT, tiny
 
 from tools import plot
 from tools.logs import read_run
@@ -48,6 +51,68 @@ def test_a_sweep_is_looked_into_and_annealed_budgets_are_told_apart(capsys):
         ["| Qbert", "a3c_discrete total_steps=30", "2"],
         ["| Qbert", "a3c_discrete total_steps=300", "1"],
     ]
+
+
+def rows_of(capsys, *argv):
+    """The label and the number of seeds in each row of the table."""
+    capsys.readouterr()
+    assert plot.main([*argv, "--table"]) == 0
+    return [" ".join(row.split(" | ")[1:3]) for row in capsys.readouterr().out.splitlines()[2:]]
+
+
+def test_an_edited_script_is_told_from_the_original_and_a_comment_is_no_edit(capsys):
+    original = (ROOT / "rdpg.py").read_text(encoding="utf-8")
+    edit = "\nRATE = 2\n"
+    copies = [
+        ("rdpg", ""),
+        ("noted", "\n# a note\n"),
+        ("mine", edit),
+        ("mine", edit),
+        ("rdpg", "X = 1"),
+    ]
+    for seed, (name, more) in enumerate(copies):
+        Path(f"{name}.py").write_text(original + more, encoding="utf-8")
+        flags = tiny("rdpg", "--seed", seed, "--total-steps", 10, "--run-dir", f"runs/{seed}")
+        assert runpy.run_path(f"{name}.py")["main"](flags) == 0
+    assert rows_of(capsys, "runs/[0-3]") == ["rdpg 2", "mine 2"]
+    in_place = rows_of(capsys, "runs/0", "runs/4")
+    assert len(set(in_place)) == 2 and all(row.startswith("rdpg code=") for row in in_place)
+
+
+def test_a_copied_folder_is_no_new_seed_and_a_link_is_no_new_run(capsys):
+    for seed in 1, 2:
+        write_run(f"s{seed}", [seed], seed=seed)
+    shutil.copytree("s1", "s1 copy")
+    assert rows_of(capsys, "s*", "s2/../s2") == ["ddqn_atari 2", "ddqn_atari (s1 copy) 1"]
+
+
+def test_a_zoos_runs_pool_only_within_an_algorithm_and_its_settings(capsys):
+    runs = [("a2c", 1, "a"), ("a2c", 2, "a"), ("dqn", 1, "a"), ("ppo", 1, "a"), ("ppo", 2, "b")]
+    for i, (algorithm, number, settings) in enumerate(runs):
+        (folder := Path(f"logs/{algorithm}/Pong_{number}/Pong")).mkdir(parents=True)
+        (folder / "config.yml").write_text(settings)
+        (folder.parent / "0.monitor.csv").write_text(MONITOR.replace("1.25", f"1.0{i}"))
+    shutil.copytree("logs/dqn/Pong_1", "logs/dqn/Pong_2")
+    a2c, dqn, copy, *ppo = rows_of(capsys, "logs")
+    assert (a2c, dqn, copy) == ("a2c/Pong 2", "dqn/Pong 1", "dqn/Pong (dqn/Pong_2) 1")
+    assert len(set(ppo)) == 2
+
+
+def test_labels_name_and_pool_runs_and_stay_text(capsys):
+    for name, gamma in ("lr[1]", 0.9), ("lr1", 0.8), ("c", 0.7):
+        write_run(name, [0.04], "Cost$-$v0", gamma=gamma)
+    labels = "--label", "_a|$\\x$", "b", "b"
+    assert rows_of(capsys, "lr[1]", "lr1", "c", *labels) == ["_a\\|$\\x$ 1", "b 2"]
+    assert plot.main(["lr[1]", "lr1", "c", *labels]) == 0, "as maths, \\x would not parse"
+    axes = plot.draw(plot.group([read_run(Path("c"))], ["_a"]), "steps", "return", 1).axes[0]
+    assert [text.get_text() for text in axes.get_legend().get_texts()] == ["_a"]
+    assert plot.main(["lr1", "c", "--label", "one"]) == 2
+    assert plot.main(["lr[1]", "--table"]) == 0 and "| 0.040 " in capsys.readouterr().out
+
+
+def test_a_noframeskip_monitors_frames_are_shown_as_steps():
+    Path("monitor.csv").write_text(MONITOR.replace("Pong-v4", "PongNoFrameskip-v4"))
+    assert read_run(Path("monitor.csv")).episodes["step"].tolist() == [300, 500]
 
 
 def test_seeds_are_drawn_as_a_median_by_steps_or_minutes():

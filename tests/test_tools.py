@@ -73,7 +73,7 @@ def test_the_sweep_gives_each_array_task_its_own_run():
     settings |= {"FLAGS": "--preset fast", "PYTHON": "echo", "PATH": f"{Path.cwd()}:{os.defpath}"}
     sweep = "bash", "tools/sweep.sbatch"
     submitted = run(*sweep, "--time=9", cwd=ROOT, env=settings).stdout
-    assert submitted.split() == ["--array=0-11", "--time=9", "tools/sweep.sbatch"]
+    assert submitted.split() == ["--array=0-11", "--export=ALL", "--time=9", "tools/sweep.sbatch"]
     settings |= {"SLURM_JOB_ID": "1", "SLURM_CPUS_PER_TASK": "3"}
     lines = [
         run(*sweep, cwd=ROOT, env=settings | {"SLURM_ARRAY_TASK_ID": str(i)}).stdout

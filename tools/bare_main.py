@@ -17,15 +17,16 @@ from torch import Tensor, nn
 # In a bare file these are the script's own.
 from a3c_continuous import PRESETS, SCRIPT, build_agent, build_envs, learn, parse_flags
 from common.errors import RunError, UsageError
-from common.flags import FlagParser, in_notebook
+from common.flags import FlagParser, add_device_flag, in_notebook
 from common.step import Report, seed_for
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = FlagParser(__doc__, PRESETS, device=True)
-    parser.add_argument("--save", metavar="FILE", help="write the agent here, also on Ctrl-C")
+    parser = FlagParser(__doc__, PRESETS)
+    add_device_flag(parser)
+    parser.add_argument("--save", type=os.path.abspath, metavar="FILE", help="a file for the agent")
     args = parse_flags(parser, argv)
-    folder = os.path.dirname(args.save or "") or "."
+    folder = os.path.dirname(args.save or "")
     if args.save and (os.path.isdir(args.save) or not os.access(f"{folder}/.", os.W_OK)):
         raise UsageError(f"--save {args.save}: name a file in a folder that you can write to")
     return args
@@ -42,7 +43,7 @@ def follow(reports: Iterator[Report], step: Tensor, total_steps: int, name: str 
         step += steps  # in place, so that the count survives a Ctrl-C
         returns = (returns + [episode.score for episode in episodes])[-20:]
         if returns and ((episodes and time.monotonic() > next_print) or step >= total_steps):
-            print(f"{name}step {step} | return {np.mean(returns):.2f}", flush=True)
+            print(f"{name}step {step} | return {np.mean(returns):.4g}", flush=True)
             next_print = time.monotonic() + 2
 
 

@@ -74,7 +74,9 @@ def sections(parts: Parts) -> list[str]:
     return blocks
 
 
-def assemble(script: Source, docstring: str, parts: Parts, blocks: list[str]) -> str:
+def assemble(
+    script: Source, docstring: str, parts: Parts, blocks: list[str], startup: Source | None = None
+) -> str:
     """The whole file. `parts` has every statement that the blocks hold."""
     refuse_what_would_be_missing(script, [*script.imports, *parts[script]])
     refuse_clashes(parts, script)
@@ -82,7 +84,11 @@ def assemble(script: Source, docstring: str, parts: Parts, blocks: list[str]) ->
     used = set().union(*(names(node) for nodes in [*parts.values(), settings] for node in nodes))
     imported = {bound_name(alias) for node in script.imports for alias in node.names}
     used |= imported - names(script.tree)  # imported for what importing does, such as to register
-    imports = import_block(list(parts), used, "".join(script.statements[n] for n in settings))
+    first, sources = "".join(script.statements[node] for node in settings), list(parts)
+    if startup:  # it has to run before the libraries load
+        first += f"\n\n# ruff: noqa: E402\n{code_of(startup, list(startup.statements))}\n"
+        used, sources = used | names(startup.tree), [*sources, startup]
+    imports = import_block(sources, used, first)
     gap = "\n\n" if re.match(r"(#.*\n)*(class|def|@)", blocks[0]) else "\n"
     code = f"{docstring}\n{imports}{gap}" + "\n\n\n".join(blocks) + "\n"
     return header(code, script) + code
@@ -120,7 +126,9 @@ def bundle(script: Source, file_name: str) -> str:
     docstring = re.sub(r'\s*"""\s*$', note, renamed_docstring(script, file_name))
     parts = linker.parts()
     algorithm = f"# {'=' * 41} THE ALGORITHM {'=' * 42}\n\n{code_of(script, own)}"
-    return assemble(script, docstring, parts | {script: own}, [*sections(parts), algorithm])
+    startup = linker.common.modules["common.startup"] if "import common.startup" in text else None
+    blocks = [*sections(parts), algorithm]
+    return assemble(script, docstring, parts | {script: own}, blocks, startup)
 
 
 def upper_half(script: Source) -> list[ast.stmt]:
@@ -149,7 +157,7 @@ def short_main(script: Source, algorithm: list[ast.stmt]) -> Source:
     learn = next((node for node in algorithm if "learn" in defined_by(node)), None)
     if '"--processes"' in code_of(script, algorithm):  # there `learn` itself counts the steps
         text = re.sub(r"(?s)def train\(.*?\n\n\n", "", text).replace("train_with_workers", "train")
-        text = text.replace("device=True", "device=False")
+        text = text.replace("    add_device_flag(parser)\n", "")
         text = re.sub(r" +step \+= steps.*\n", "", text).replace("steps, episodes,", "_, episodes,")
         if learn and "rank" not in local_names(learn):
             text = text.replace("step, rank)", "step)")

@@ -130,6 +130,8 @@ def read_run(path: Path) -> Log:
         np.lexsort((times, tables[0]["step"])) if own_steps else np.argsort(times, kind="stable")
     )
     scores, lengths = (np.concatenate([table[name] for table in tables])[order] for name in "rl")
+    if "NoFrameskip" in config["env"] and "step" not in tables[0]:
+        lengths = lengths / 4  # Stable-Baselines3's Monitor lies inside the skip, and counts frames
     steps = tables[0]["step"][order] if own_steps else lengths.cumsum()
 
     if (settings := files[0].with_name("config.json")).is_file():

@@ -7,9 +7,9 @@ python tools/plot.py runs/* --table
 
 import argparse
 import glob
+import math
 import re
 import sys
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,47 +18,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from common.ids import atari_game
-from tools.logs import Columns, Log, LogError, read_run, read_series
+from tools.experiments import INCIDENTAL, Groups, group, label_of, task_of  # noqa: F401
+from tools.logs import Columns, LogError, read_run, read_series
 
 # Random and human scores with no-op starts, from dqn_zoo's atari_data.py.
 REFERENCES = {"Pong": (-20.7, 14.6), "Breakout": (1.7, 30.5), "SpaceInvaders": (148.0, 1669.0)}
-# Runs that differ only in these are seeds of one experiment.
-INCIDENTAL = {"seed", "env", "script", "run_dir", "resume", "versions", "device", "tensorboard"}
-INCIDENTAL |= {"total_steps", "max_minutes", "target_return", "save_every", "save_freq"}
-INCIDENTAL |= {"print_freq", "eval_every", "eval_episodes"}
-Groups = dict[str, dict[str, list[Log]]]  # by task, then by label
 
 
-def task_of(log: Log) -> str:
-    """The task's name, the same for every spelling of one Atari game."""
-    env = str(log.config["env"])
-    if game := atari_game(env):
-        return game[0].title().replace("_", "") + " (sticky actions)" * bool(game[1])
-    return env + " without velocity" * bool(log.config.get("hide_velocity"))
-
-
-def label_of(log: Log, others: list[Log]) -> str:
-    """The script, and the settings that tell this run from that script's other runs."""
-    config = log.config
-    if "script" not in config:  # another library's run: a2c_1 and a2c_2 are seeds of a2c
-        folder = log.path.resolve() if log.path.is_dir() else log.path.resolve().parent
-        return re.sub(r"[-_ ]*(seed)?[-_ ]+\d+$", "", folder.name) or folder.name
-    kin = [other.config for other in others if other.config.get("script") == config["script"]]
-    presets = {other.get("preset") for other in kin}
-    kin = [other for other in kin if other.get("preset") == config.get("preset")]
-    ignored = INCIDENTAL - ({"total_steps"} if config.get("anneal_lr") else set())  # sets its slope
-    differing = [k for k in config if k not in ignored and any(o.get(k) != config[k] for o in kin)]
-    differing = ["preset"] * (len(presets) > 1) + differing
-    return " ".join([config["script"], *(f"{name}={config[name]}" for name in differing)])
-
-
-def group(logs: list[Log]) -> Groups:
-    groups: Groups = defaultdict(lambda: defaultdict(list))
-    for log in logs:
-        task = task_of(log)
-        groups[task][label_of(log, [other for other in logs if task_of(other) == task])].append(log)
-    return groups
+def cell(text: str) -> str:
+    """A user's text, which Markdown must not read as its own."""
+    return re.sub(r"([|<*`])", r"\\\1", " ".join(text.splitlines()))
 
 
 def table(groups: Groups) -> str:
@@ -70,16 +39,18 @@ def table(groups: Groups) -> str:
         for label, logs in labels.items():
             means = [log.episodes["r"][-100:].mean() for log in logs]
             steps = np.median([log.episodes["step"][-1] for log in logs])
-            score = f"{np.mean(means):.1f}" + (
-                f" ± {np.std(means, ddof=1):.1f}" if logs[1:] else ""
-            )
+            # At least two significant digits, and one decimal.
+            decimals = max(1, 1 - math.floor(math.log10(abs(np.mean(means)) or 1)))
+            score = f"{np.mean(means):.{min(decimals, 9)}f}"
+            score += f" ± {np.std(means, ddof=1):.{min(decimals, 9)}f}" if logs[1:] else ""
             if (fewest := min(len(log.episodes["r"]) for log in logs)) < 100:
                 score += f" (only {fewest})"
             normalised = ""
             if known := REFERENCES.get(task.split(" ")[0]):
                 normalised = f"{(np.mean(means) - known[0]) / (known[1] - known[0]):.0%}"
             lines.append(
-                f"| {task} | {label} | {len(logs)} | {steps:,.0f} | {score} | {normalised} |"
+                f"| {cell(task)} | {cell(label)} | {len(logs)} | {steps:,.0f} | {score} "
+                f"| {normalised} |"
             )
     return "\n".join(lines)
 
@@ -116,14 +87,26 @@ def draw(groups: Groups, x_axis: str, y_axis: str, window: int) -> Figure:
         if x_axis == "steps":  # 200k, since six-digit labels run into each other
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
-        axes.legend(fontsize="small")
+        # Named outright, since a label that starts with _ is otherwise left out.
+        names = [str(line.get_label()) for line in axes.lines]
+        legend = axes.legend(axes.lines, names, fontsize="small")
+        for text in [axes.title, axes.yaxis.label, *legend.get_texts()]:
+            text.set_parse_math(False)  # a $ is a dollar
     return figure
+
+
+def matches(pattern: Path) -> list[Path]:
+    """A name that exists is no pattern, and brackets are part of a name before they are a set."""
+    if pattern.exists():
+        return [pattern]
+    found = glob.glob(str(pattern).replace("[", "[[]")) or glob.glob(str(pattern))
+    return sorted(map(Path, found)) or [pattern]
 
 
 def runs_among(patterns: list[Path]) -> list[Path]:
     """Expand runs/*, as Windows shells do not. Look inside a sweep; pass over agents and videos."""
     found = []
-    for path in (Path(p) for run in patterns for p in sorted(glob.glob(str(run))) or [str(run)]):
+    for path in (path for pattern in patterns for path in matches(pattern)):
         if path.suffix in (".pt", ".mp4", ".gif", ".png") and path.is_file():
             print(f"left out: {path} is not a run", file=sys.stderr)
         elif path.is_dir() and not any(path.glob("*monitor.csv")):
@@ -132,7 +115,7 @@ def runs_among(patterns: list[Path]) -> list[Path]:
             found.append(path)
     if not found:
         raise LogError("no run was given. Name a run folder or a monitor file")
-    return list(dict.fromkeys(found))
+    return list({path.resolve(): path for path in found}.values())
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -147,6 +130,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--x", choices=["steps", "minutes"], default="steps", help="(default: steps)")
     add("--y", default="return", help="return (default), eval, or any column of progress.csv")
     add("--window", type=int, default=20, help="episodes that a return is averaged over (20)")
+    add("--label", nargs="+", action="extend", metavar="NAME", help="one a RUN; equal ones pool")
     add("--table", action="store_true", help="print the last 100 episodes' mean, as Markdown")
     return parser
 
@@ -156,16 +140,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if args.window < 1:
             raise LogError(f"--window needs 1 or more, not {args.window}")
+        if args.label and len(args.label) != len(args.runs):
+            raise LogError(
+                f"--label needs a name for each of the {len(args.runs)} runs, after them"
+            )
         logs = [read_run(path) for path in runs_among(args.runs)]
         if args.table or args.y == "return":
             for log in (log for log in logs if not len(log.episodes["r"])):
                 print(f"left out: {log.path} has finished no episode yet", file=sys.stderr)
             if not (logs := [log for log in logs if len(log.episodes["r"])]):
                 raise LogError("there is nothing to show yet")
+        given = zip(args.runs, args.label or [], strict=False)
+        names = {path.resolve(): name for run, name in given for path in runs_among([run])}
+        groups = group(logs, [names[log.path.resolve()] for log in logs] if names else None)
         if args.table:
-            print(table(group(logs)))
+            print(table(groups))
         if args.out or not args.table:
-            draw(group(logs), args.x, args.y, args.window).savefig(args.out or "curves.png")
+            draw(groups, args.x, args.y, args.window).savefig(args.out or "curves.png")
     except (ValueError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -9,6 +9,7 @@
 #
 #SBATCH --job-name=rl-scripts
 #SBATCH --cpus-per-task=2
+#SBATCH --export=ALL
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
@@ -26,7 +27,8 @@ for script in "${scripts[@]}"; do
     fi
 done
 if [[ -z ${SLURM_JOB_ID:-} || -z ${SLURM_ARRAY_TASK_ID:-} ]]; then
-    exec sbatch --array="0-$((runs - 1))" "$@" "$0"
+    # The settings travel in the environment, which some sites do not pass on by default.
+    exec sbatch --array="0-$((runs - 1))" --export=ALL "$@" "$0"
 fi
 index=$SLURM_ARRAY_TASK_ID
 if ((index >= runs)); then

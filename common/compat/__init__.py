@@ -37,6 +37,7 @@ HOMES = {
     "common.harness.exits": "NotFiniteError Terminated describe exit_code say",
     "common.harness.memory": "memory_bytes",
     "common.harness.run": "Run",
+    "common.harness.video": "GIF_FRAMES",
     "common.harness.viewer": "Viewer print_scores watch",
     "common.harness.workers": "Parent Workers check_portable",
 }
@@ -79,6 +80,8 @@ class OldImports(importlib.machinery.SourceFileLoader):
     @classmethod
     def find_spec(cls, name: str, path: Any = None, target: object = None) -> Any:
         package, _, module = name.partition(".")
+        if not hasattr(sys.modules.get("common"), "keep_old_imports"):
+            return None  # the user's own common is being imported
         if name in MOVED_MODULES:
             return importlib.machinery.ModuleSpec(name, cls(name, __file__))
         if package == "common" and module in SPLIT_MODULES:

@@ -6,7 +6,7 @@ import numpy as np
 
 from common.atari import AtariBatch
 from common.harness.evaluation import colour_twin
-from common.harness.task import advice_on_wrong_task, env_maker
+from common.harness.task import CheckedMaker, advice_on_wrong_task
 from common.harness.viewer import Viewer
 from common.step import LONGEST_EPISODE, Step
 
@@ -24,7 +24,7 @@ class AtariGames(AtariBatch):
         viewer: Viewer | None = None,
     ) -> None:
         limit = args.max_episode_steps or longest
-        with advice_on_wrong_task(args.env, env_maker(args)):
+        with advice_on_wrong_task(args.env, CheckedMaker(args)):
             super().__init__(args.env, num_envs, size, stack, crop, threads, args.env_kwargs, limit)
         self.viewer: Viewer | None = None  # the twin is a copy, and must not film
         if viewer:

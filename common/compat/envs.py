@@ -9,7 +9,8 @@ import numpy as np
 
 from common.envs import GymBatch, MakeEnv, position_entries
 from common.errors import UsageError
-from common.harness.task import advice_on_wrong_task, call_env, not_finite, unchecked_maker
+from common.harness.contract import call_env, not_finite
+from common.harness.task import advice_on_wrong_task, unchecked_maker
 from common.harness.viewer import Viewer
 from common.step import Step
 
@@ -37,9 +38,16 @@ class GymEnvs(GymBatch):
             viewer.prepare(unchecked_maker(args, None)(), args.env)
             options["render_mode"] = "human" if viewer.window else "rgb_array"
         make, limit = unchecked_maker(args, make_env, **options), args.max_episode_steps
-        visible = position_entries if getattr(args, "hide_velocity", False) else None
         with advice_on_wrong_task(args.env, make):
-            super().__init__(args.env, num_envs, actions, make, None, limit, training, visible)
+            super().__init__(args.env, num_envs, actions, make, None, limit, training)
+        if len({id(env.unwrapped) for env in self.envs}) < num_envs:
+            raise UsageError("make_env gave the same instance twice: make a new one each time")
+        hidden = getattr(args, "hide_velocity", False)
+        self.visible = visible_entries(self.envs[0], args.env, hidden)
+        self.spaces["observation"] = [len(self.visible)]
+
+    def flat(self, observation: Any) -> np.ndarray:
+        return super().flat(observation)[self.visible]
 
     def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return call_env(self.name, method, *args, **kwargs)

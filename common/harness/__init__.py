@@ -8,7 +8,7 @@ from common.harness.exits import run_command
 from common.harness.run import Run
 from common.harness.task import env_maker
 from common.harness.viewer import print_scores
-from common.harness.workers import Parent, Workers, check_portable, report_to
+from common.harness.workers import Parent, Workers, check_workers, report_to
 
 __all__ = [
     "Parent",
@@ -16,7 +16,7 @@ __all__ = [
     "Playback",
     "Run",
     "Workers",
-    "check_portable",
+    "check_workers",
     "env_maker",
     "load_checkpoint",
     "old_script_names",

@@ -2,12 +2,15 @@
 
 import contextlib
 import io
+import json
 import os
+import re
 import time
 import zipfile
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from common.errors import RunError, UsageError
@@ -43,20 +46,55 @@ def write_atomically(path: Path, data: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def plain(value: Any) -> Any:
+    """A NumPy number or array as Python's own, since a checkpoint with one would not load."""
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+
+
+def as_json(settings: dict[str, Any], **options: Any) -> str:
+    """Whatever JSON has no form for, such as a Path, becomes its text."""
+    return json.dumps(
+        settings, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x), **options
+    )
+
+
+def read_plain_data(file: Any) -> Any:
+    """Runs no code. NumPy's floats are let through, since the first release could save them."""
+    floats = [
+        np.float64(0).__reduce__()[0],
+        np.dtype,
+        np.dtypes.Float64DType,
+        np.dtypes.Float32DType,
+    ]
+    with torch.serialization.safe_globals(floats):  # type: ignore[arg-type]
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
 def copy_to_cpu(value: Any, name: str) -> Any:
-    """Copy nested tensors to the CPU. A NaN is refused: it must not replace a good checkpoint."""
+    """A copy as plain data on the CPU. A NaN is refused: it must not replace a good checkpoint."""
     if isinstance(value, dict):
-        return {key: copy_to_cpu(item, f"{name}/{key}") for key, item in value.items()}
+        return {plain(key): copy_to_cpu(item, f"{name}/{key}") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [copy_to_cpu(item, name) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     if isinstance(value, torch.Tensor):
         value = value.to("cpu", copy=True)
         if not value.isfinite().all():
             raise NotFiniteError(f"NaN or infinity in {name}, which was not saved")
-    return value
+    return plain(value)
 
 
 def save_checkpoint(path: Path, contents: dict[str, Any]) -> None:
     buffer = io.BytesIO()
     torch.save(copy_to_cpu({"format": FORMAT, **contents}, path.name), buffer)
+    try:
+        read_plain_data(io.BytesIO(buffer.getvalue()))
+    except Exception as error:
+        culprit = re.search(r"GLOBAL (\S+)", str(error))
+        raise RunError(
+            f"{path} was not replaced: it would hold {culprit[1] if culprit else 'an object'}, "
+            "which does not load. A state_dict may hold only tensors and plain data"
+        ) from error
     write_atomically(path, buffer.getvalue())
 
 
@@ -68,7 +106,7 @@ def load_checkpoint(path: str | Path, script: str | None = None) -> dict[str, An
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch itself skips the checksums
                 raise zipfile.BadZipFile
-        checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+        checkpoint: dict[str, Any] = read_plain_data(path)
         newer = checkpoint["format"] > FORMAT
         if not newer and not all(isinstance(checkpoint[key], kind) for key, kind in KEYS.items()):
             raise TypeError

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import UsageError
-from common.flags import FlagParser, count, positive, positive_count, real
+from common.flags import FlagParser, add_device_flag, count, positive, positive_count, real
 from common.harness.advice import MADE_BY_USER
 from common.harness.checkpoint import load_checkpoint
 
@@ -23,6 +23,11 @@ FREE_ON_RESUME = NEVER_SAVED | {"total_steps", "target_return", "device", "proce
 FREE_ON_RESUME |= {"save_every", "save_freq", "print_freq", "tensorboard"}
 FREE_ON_RESUME |= {"eval_every", "eval_episodes"}
 FREE_ON_EVAL = FREE_ON_RESUME | {"env", "env_kwargs", "seed", "max_episode_steps"}
+
+
+def learning_rates(settings: dict[str, Any]) -> set[str]:
+    """They may change on a resume too, as after a NaN. The run records it."""
+    return {name for name in settings if re.fullmatch(r"(\w+_)?lr", name) and name != "anneal_lr"}
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -67,7 +72,9 @@ class Parser(FlagParser):
         device: bool = True,
         aliases: dict[str, str] | None = None,
     ) -> None:
-        super().__init__(doc, presets, device)
+        super().__init__(doc, presets)
+        if device:
+            add_device_flag(self)
         self.script, self.prog = script, " ".join(launch_command(script))
         self.usage = "%(prog)s [--env ID] [--preset NAME] [--eval CHECKPOINT] [flags]"
         examples = re.findall(r"^ +python \S+( .*)", doc or "", re.MULTILINE)
@@ -140,8 +147,19 @@ class Parser(FlagParser):
             if "run_dir" not in given:
                 self.error("--resume needs --run-dir")
             if (latest := Path(given["run_dir"], "latest.pt")).exists():
-                base = self.saved(latest, given, FREE_ON_RESUME) or base
+                base = self.saved(latest, given, FREE_ON_RESUME | learning_rates(defaults))
         return argparse.Namespace(**defaults | base | given, script=self.script)
+
+    def corrected(self, saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        """All the saved settings, save that another preset replaces what the first had chosen."""
+        if given.get("preset", saved["preset"]) == saved["preset"]:
+            return saved
+        implied = vars(self.parse_args([])) | self.presets.get(saved["preset"], {})
+        chosen = {name: value for name, value in saved.items() if implied.get(name) != value}
+        preset = self.presets[given["preset"]]
+        return preset | {
+            k: v for k, v in chosen.items() if implied.get(k) is not None or k not in preset
+        }
 
     def saved(self, path: str | Path, given: dict[str, Any], free: set[str]) -> dict[str, Any]:
         """A checkpoint's settings, once it is clear that the flags agree with them."""
@@ -156,7 +174,7 @@ class Parser(FlagParser):
         for name in sorted(given.keys() - free):
             if trained[name] not in (given[name], MADE_BY_USER):
                 if checkpoint["step"] == 0 and "resume" in given:
-                    return {}  # it failed at once, so this is a correction and not a clash
+                    return self.corrected(saved, given)  # it failed at once: this is no clash
                 raise UsageError(
                     f"{path} was trained with {self.flag(name)} {trained[name]}, "
                     f"not {given[name]}. Leave that flag out, or start a new run"

@@ -1,18 +1,23 @@
 """Playing a trained agent: within a run, or for `--eval`."""
 
 import argparse
+import contextlib
 import copy
-from collections.abc import Callable
+import os
+import random
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, Self
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from common.envs import MakeEnv
 from common.harness.checkpoint import check_spaces, load_checkpoint
+from common.harness.contract import Transparent
 from common.harness.exits import say
 from common.harness.run import Run
-from common.harness.task import Task, Transparent, env_maker
+from common.harness.task import CheckedMaker, Task, seed_global_generators
 from common.harness.viewer import Viewer, watch
 from common.step import Envs, Episode, Step, seed_for
 
@@ -22,19 +27,33 @@ class Player(Protocol):
     def act(self, observation: np.ndarray) -> Any: ...
 
 
+@contextlib.contextmanager
+def global_generators_set_aside(seed: int) -> Iterator[None]:
+    """An environment that draws from them then changes nothing in training by being evaluated."""
+    pythons, numpys, torchs = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    torch.default_generator.manual_seed(seed)  # a batch's `reset` seeds the other two
+    try:
+        yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+        torch.set_rng_state(torchs)
+
+
 def play_episodes(
     make_policy: Callable[[int], Player], env: Envs, args: argparse.Namespace, run: Run | None
 ) -> list[Episode]:
     """Play whole episodes one after another, on a random stream that training never sees."""
     seed = seed_for(args.seed, "validation" if run else "evaluation")  # best.pt gets a fair test
-    policy, observation = make_policy(seed), env.reset(seed)
     episodes: list[Episode] = []
-    while len(episodes) < args.eval_episodes and not (run and run.interrupted):
-        step = env.step(np.array([policy.act(observation[0])]))
-        observation = step.observation
-        episodes += step.episodes
-        if step.restarted[0]:
-            policy.reset()
+    with global_generators_set_aside(seed):
+        policy, observation = make_policy(seed), env.reset(seed)
+        while len(episodes) < args.eval_episodes and not (run and run.interrupted):
+            step = env.step(np.array([policy.act(observation[0])]))
+            observation = step.observation
+            episodes += step.episodes
+            if step.restarted[0]:
+                policy.reset()
     return episodes
 
 
@@ -80,9 +99,9 @@ class Filmed(Transparent):
 
 def filmed_maker(args: argparse.Namespace, viewer: Viewer) -> MakeEnv:
     def make() -> gym.Env:
-        viewer.prepare(env_maker(args)(), args.env)
+        viewer.prepare(CheckedMaker(args)(), args.env)
         mode = "human" if viewer.window else "rgb_array"
-        return Filmed(env_maker(args, render_mode=mode)(), viewer)
+        return Filmed(CheckedMaker(args, render_mode=mode)(), viewer)
 
     return make
 
@@ -92,6 +111,8 @@ class Playback(Task):
 
     def __enter__(self) -> Self:
         super().__enter__()
+        self.checkpoint = os.path.abspath(self.args.eval)
+        seed_global_generators(seed_for(self.args.seed, "evaluation"))
         self.viewer = self.enter_context(watch(self.args))
         if self.viewer:
             self.make_env = filmed_maker(self.args, self.viewer)
@@ -100,7 +121,7 @@ class Playback(Task):
     def start(self, envs: Any) -> Envs:
         """Check that the agent fits `envs`, and return the batch to play on."""
         self.own(envs)
-        check_spaces(load_checkpoint(self.args.eval, self.args.script), envs.spaces)
+        check_spaces(load_checkpoint(self.checkpoint, self.args.script), envs.spaces)
         say(envs.description)
         is_atari = hasattr(envs, "emulator")
         return FilmedGames(envs, self.viewer) if self.viewer and is_atari else envs

@@ -1,15 +1,26 @@
 """The ways in which a script ends, and the exit code of each."""
 
 import argparse
+import atexit
+import os
 import re
 import signal
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable, Sequence
 
 from tqdm import tqdm
 
 from common.errors import RunError, UsageError
+
+SHORTAGES = {  # a pattern in an error, and what it means
+    "Too many open files|too many fds": "out of file descriptors: raise `ulimit -n`, or lower "
+    "--processes or --num-envs",
+    "shared memory|unable to (write to|resize) file </?torch_": "out of shared memory: enlarge "
+    "/dev/shm, as with `docker run --shm-size 1g`",
+    "MemoryError|out of memory|can't allocate": "out of memory: lower the batch or network size",
+}
 
 
 class NotFiniteError(RunError):
@@ -25,11 +36,21 @@ def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
 
 
+def place(frames: traceback.StackSummary) -> str:
+    """The innermost line of the user's own code, or failing that the innermost of all."""
+    ours = re.sub(r"harness.exits\.py$", "", place.__code__.co_filename)  # common/, or a bundle
+    libraries = ours, sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<frozen"
+    calls = [i for i, frame in enumerate(frames) if frame.filename.startswith(ours)]
+    inner = frames[calls[-1] + 1 :] if calls else frames  # what we called, and so not the script
+    users = [frame for frame in inner if not frame.filename.startswith(libraries)]
+    chosen = users or inner or frames
+    return f" ({chosen[-1].filename}, line {chosen[-1].lineno})" if chosen else ""
+
+
 def describe(error: BaseException) -> str:
     """An exception and the place that raised it, on one line."""
-    frames = traceback.extract_tb(error.__traceback__)
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {' '.join(str(error).split())}{place}"
+    where = place(traceback.extract_tb(error.__traceback__))
+    return f"{type(error).__name__}: {' '.join(str(error).split())}{where}"
 
 
 def exit_code(error: BaseException) -> int:
@@ -38,8 +59,11 @@ def exit_code(error: BaseException) -> int:
         return 0
     if isinstance(error, KeyboardInterrupt):
         return 128 + (int(error.args[0]) if isinstance(error, Terminated) else signal.SIGINT)
-    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate", str(error)):
-        error = RunError(f"out of memory: lower the batch or network size. {describe(error)}")
+    for symptom, problem in SHORTAGES.items():
+        if re.search(symptom, f"{type(error).__name__} {error}"):
+            cause = error if isinstance(error, RunError | UsageError) else describe(error)
+            error = RunError(f"{problem}. {cause}")
+            break
     if not isinstance(error, UsageError | RunError | OSError):
         raise error
     say(f"error: {error}")
@@ -57,6 +81,8 @@ def run_command(
         args = parse_args(argv)
         if args.eval:
             play(args)
+            if argv is None:  # a command line: what a simulator prints on exit must not follow
+                atexit.register(os.dup2, 2, 1)
         else:
             train(args)
     except BaseException as error:

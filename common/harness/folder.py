@@ -1,11 +1,16 @@
 """The run folder's files: its name, its lock, its settings and its CSV logs."""
 
 import argparse
+import ast
 import contextlib
 import csv
+import functools
+import hashlib
 import importlib.metadata
 import io
 import json
+import math
+import os
 import platform
 import re
 import sys
@@ -14,7 +19,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from common.errors import RunError, UsageError
-from common.harness.checkpoint import load_checkpoint, write_atomically
+from common.harness.checkpoint import as_json, load_checkpoint, write_atomically
+from common.harness.exits import say
 
 RUN_FILES = ("latest.pt", "best.pt", "config.json", "monitor.csv", "progress.csv", "eval.csv")
 
@@ -38,12 +44,44 @@ def checkpoint_to_resume(folder: Path, args: argparse.Namespace) -> dict[str, An
     return {}
 
 
-def write_config(folder: Path, args: argparse.Namespace) -> None:
+def set_aside(path: Path, reason: str) -> None:
+    """Out of the run's way, and not lost."""
+    os.replace(path, path.with_name(f"{path.name}.earlier"))
+    say(f"warning: {path.name} {reason}, and is now {path.name}.earlier")
+
+
+@functools.cache
+def fingerprint(*texts: str) -> str:
+    """Of code, whatever its comments, docstrings and layout."""
+    trees = [ast.parse(text) for text in texts]
+    for node in (node for tree in trees for node in ast.walk(tree)):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = ""
+    return hashlib.sha256("".join(map(ast.unparse, trees)).encode()).hexdigest()[:6]
+
+
+def source_facts(script_file: str | None) -> dict[str, str]:
+    """What tells an edited script, or an edited core, from the original."""
+    if not script_file or not os.path.isfile(script_file):
+        return {}
+    core = (
+        sorted(Path(__file__).parent.parent.glob("*.py")) if __package__ == "common.harness" else []
+    )
+    texts = [
+        path.read_text(encoding="utf-8-sig", errors="replace")
+        for path in [Path(script_file), *core]
+    ]
+    with contextlib.suppress(SyntaxError):  # it is being edited
+        return {"file": Path(script_file).name, "code": fingerprint(*texts)}
+    return {}
+
+
+def write_config(folder: Path, args: argparse.Namespace, **facts: Any) -> None:
     versions = {"python": platform.python_version()}
     for name in ("torch", "gymnasium", "ale-py", "numpy", "scipy", "mujoco"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
-    config = json.dumps({**vars(args), "versions": versions}, indent=2, default=str)
+    config = as_json({**vars(args), **facts, "versions": versions}, indent=2)
     write_atomically(folder / "config.json", config.encode() + b"\n")
 
 
@@ -82,7 +120,10 @@ def csv_line(cells: list[str]) -> str:
 class Table:
     """A CSV log with a `step` column. Opening it drops any row that the checkpoint has not seen."""
 
-    def __init__(self, path: Path, columns: list[str], step: int, preamble: str = "") -> None:
+    def __init__(
+        self, path: Path, columns: list[str], step: int, preamble: str = "", rows: float = math.inf
+    ) -> None:
+        """`rows` is how many the checkpoint has seen, if that is known."""
         self.path, self.columns = path, list(columns)
         self.preamble = preamble.splitlines()
         self.rows: list[str] = []  # read, and not yet written back
@@ -90,16 +131,23 @@ class Table:
         if not (step and path.exists()):
             return
         try:
-            *lines, _torn = path.read_text(encoding="utf-8-sig").split("\n")
+            lines = path.read_text(encoding="utf-8-sig").split("\n")
             header = len(self.preamble)
             self.preamble, self.columns = lines[:header], next(csv.reader([lines[header]]))
-            for line in filter(None, lines[header + 1 :]):
-                cells = dict(zip(self.columns, line.split(","), strict=True))
-                self.rows += [line] if int(cells["step"]) <= step else []
+            *ended, unended = lines[header + 1 :] or [""]
+            steps = [self.step_of(line) for line in ended if line]
+            self.rows = [line for line in ended if line and self.step_of(line) <= step]
+            # A last line with no newline is whole if an editor saved it, and torn if a kill did.
+            with contextlib.suppress(ValueError):
+                if max(steps, default=0) <= self.step_of(unended) <= step and len(steps) < rows:
+                    self.rows.append(unended)
             if not set(columns[:4]) <= set(self.columns):
                 raise KeyError
         except (ValueError, LookupError):
             raise UsageError(f"{path} has been edited. Restore it or move it away") from None
+
+    def step_of(self, line: str) -> int:
+        return int(dict(zip(self.columns, line.split(","), strict=True))["step"])
 
     def start(self) -> None:
         self.rewrite(self.columns, self.rows)
@@ -112,7 +160,9 @@ class Table:
 
     def add_columns(self, new: list[str]) -> None:
         """Earlier rows get empty cells."""
-        with self.path.open("a+", encoding="utf-8-sig") as file:  # refused while Excel has it
+        with self.path.open(
+            "a+", encoding="utf-8-sig", errors="replace"
+        ) as file:  # refused while Excel has it
             file.seek(0)
             rows = file.read().splitlines()[len(self.preamble) + 1 :]
         self.rewrite([*self.columns, *new], [row + "," * len(new) for row in rows if row])
@@ -126,6 +176,8 @@ class Table:
         self.waiting.append(row)
         logged = dict.fromkeys(name for waiting in self.waiting for name in waiting)
         try:
+            if not self.path.exists():  # it was moved away: go on in a new one
+                self.rewrite(self.columns, [])
             if new := [name for name in logged if name not in self.columns]:
                 self.add_columns(new)
             with self.path.open("ab") as file:

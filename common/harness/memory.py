@@ -20,5 +20,10 @@ def memory_bytes() -> tuple[float, float]:
         total, free = status[1], status[2]
     with contextlib.suppress(OSError, IndexError):
         free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+    with contextlib.suppress(ImportError):
+        import resource
+
+        if (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) > 0:  # ulimit -v
+            total = min(total, cap)
     total = min([total, *read_limits("memory.max", "memory.limit_in_bytes")])
     return total, min(free, total)

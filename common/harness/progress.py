@@ -53,7 +53,8 @@ class Progress:
             value = value.item() if hasattr(value, "item") else value  # a tensor's graph is let go
             if not math.isfinite(value):
                 raise NotFiniteError(
-                    f"NaN or infinity in {name} at step {step}. Lower the learning rate"
+                    f"NaN or infinity in {name} at step {step}. "
+                    "Lower the learning rate, as you may with --resume"
                 )
             self.logged[name][0] += value
             self.logged[name][1] += 1

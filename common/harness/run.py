@@ -5,6 +5,7 @@ import contextlib
 import importlib.util
 import json
 import math
+import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,29 +15,34 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from common.errors import UsageError
+from common.errors import RunError, UsageError
 from common.harness.advice import MADE_BY_USER
 from common.harness.checkpoint import (
     Stateful,
+    as_json,
     check_spaces,
     load_checkpoint,
+    plain,
     restore,
     save_checkpoint,
 )
-from common.harness.cli import resume_command
-from common.harness.exits import NotFiniteError, say
+from common.harness.cli import FREE_ON_RESUME, learning_rates, resume_command
+from common.harness.exits import NotFiniteError, describe, say
 from common.harness.folder import (
     Table,
     checkpoint_to_resume,
     lock_folder,
     monitor_preamble,
     new_folder_name,
+    set_aside,
+    source_facts,
     write_config,
 )
+from common.harness.limits import check_sizes, check_update_fits
 from common.harness.memory import memory_bytes
 from common.harness.progress import PROGRESS_COLUMNS, Progress, draw_curve
 from common.harness.signals import StopFlag
-from common.harness.task import Task
+from common.harness.task import Task, seed_global_generators
 from common.step import Envs, Episode, Report, seed_for
 
 RECENT_EPISODES = 20
@@ -47,11 +53,14 @@ class Run(Task):
     """A new Run only looks at its folder. `start` writes it, and leaving the `with` block saves."""
 
     def __init__(self, args: argparse.Namespace, make_env: object = None) -> None:
+        vars(args).update({name: plain(value) for name, value in vars(args).items()})
         if make_env:
             args = argparse.Namespace(**vars(args) | {"env": MADE_BY_USER})
         super().__init__(args, make_env)
         self.launched = time.monotonic()
-        self.folder = Path(args.run_dir) if args.run_dir else new_folder_name(args)
+        self.source = source_facts(sys._getframe(1).f_globals.get("__file__"))  # of `train`
+        self.name = Path(args.run_dir) if args.run_dir else new_folder_name(args)  # for messages
+        self.folder = self.name.absolute()  # the environment may change the working directory
         if args.tensorboard and not importlib.util.find_spec("tensorboard"):
             raise UsageError("--tensorboard needs an extra: pip install tensorboard")
         if (self.folder / ".lock").exists():
@@ -60,17 +69,22 @@ class Run(Task):
         self.warnings: list[str] = []  # shown once the run starts
         self.counters: dict[str, int] = {}  # reported as they stand, where `log` averages
         self.read_folder()
+        check_sizes(args, resuming=self.step > 0)
         self.seed = seed_for(args.seed, "training", self.step)  # a resumed run plays new games
         if self.step >= args.total_steps:
-            say(f"{self.folder} finished at step {self.step}. A larger --total-steps extends it")
+            say(f"{self.name} finished at step {self.step}. A larger --total-steps extends it")
         elif self.on_target:
-            say(f"{self.folder} met --target-return. Raise it, or drop it and raise --total-steps")
+            say(f"{self.name} met --target-return. Raise it, or drop it and raise --total-steps")
 
     def __enter__(self) -> Self:
         super().__enter__()
         self.callback(torch.set_num_threads, self.callers_threads)
-        torch.manual_seed(self.seed)  # an environment may draw from it as it is made
+        seed_global_generators(self.seed)
         return self
+
+    def on_silence(self, problem: str) -> None:
+        if self.interrupted:  # by --max-minutes. A signal has its own way in
+            self.stop.break_in(RunError(f"{problem}, and --max-minutes is up"))
 
     def read_folder(self) -> None:
         self.saved = checkpoint_to_resume(self.folder, self.args)
@@ -82,9 +96,31 @@ class Run(Task):
         same_target = self.saved.get("config", {}).get("target_return") == self.args.target_return
         was_on_target = same_target and self.saved.get("on_target", False)  # it can slip back
         self.on_target: bool = was_on_target or self.meets_target()
+        self.changes: list[str] = self.saved.get("changes", [])
         self.best = -math.inf
-        if (self.folder / "best.pt").exists():  # it can be newer than latest.pt
-            self.best = load_checkpoint(self.folder / "best.pt", self.args.script)["score"]
+
+    def read_best(self) -> None:
+        """best.pt can be newer than latest.pt, so it holds the score to beat."""
+        numbered = [] if self.step else self.folder.glob("update-*.pt")
+        for path in [*self.folder.glob("best.pt"), *numbered]:
+            try:
+                checkpoint = load_checkpoint(path, self.args.script)
+                score = checkpoint["score"] if path.name == "best.pt" else -math.inf
+            except (UsageError, KeyError):
+                set_aside(path, "cannot be read as this run's")
+                continue
+            then, now = checkpoint["config"], self.config()
+            if not self.step and any(then[k] != now.get(k) for k in then.keys() - FREE_ON_RESUME):
+                set_aside(path, "was trained with other settings")
+            else:
+                self.best = max(self.best, score)
+
+    def record_changes(self) -> None:
+        before = self.saved.get("config", {})
+        for name in sorted(learning_rates(before)):
+            if before[name] != (now := vars(self.args).get(name)):
+                self.changes.append(f"{name} {before[name]} to {now} at step {self.step}")
+                self.warnings.append(f"changing {self.changes[-1]}")
 
     def check_replay(self, needed: int, first_update: int) -> None:
         """Refuse a replay memory that cannot fit, and warn of a run too short to use it."""
@@ -121,11 +157,13 @@ class Run(Task):
     def open(self, envs: Envs, columns: Sequence[str] = (), **parts: Stateful) -> Iterator[None]:
         """Train within this. `parts` go into each checkpoint, and are restored on a resume."""
         self.spaces, self.parts = envs.spaces, parts
+        if not self.step:
+            check_update_fits(self.args, self.spaces)
         with lock_folder(self.folder), self.stop.catching_signals():
-            table = self.start_files(columns)
+            table, self.explained = self.start_files(columns), True
             say(envs.description)
             doing = f"resuming from step {self.step}" if self.step else "training"
-            say(f"{doing} in {self.folder}")
+            say(f"{doing} in {self.name}")
             for warning in self.warnings:
                 say(f"warning: {warning}")
             self.progress = Progress(self.args, self.folder, table, self.step, self.seconds)
@@ -145,9 +183,9 @@ class Run(Task):
 
     def save_and_say(self) -> None:
         self.save()
-        say(f"saved step {self.step} to {self.folder / 'latest.pt'}")
+        say(f"saved step {self.step} to {self.name / 'latest.pt'}")
         if not self.complete:
-            say(f"resume with: {resume_command(self.args, self.folder)}")
+            say(f"resume with: {resume_command(self.args, self.name)}")
 
     def start_files(self, columns: Sequence[str]) -> Table:
         self.read_folder()  # again, now that no other process can change it
@@ -155,13 +193,20 @@ class Run(Task):
             check_spaces(self.saved, self.spaces)
             for name, part in self.parts.items():
                 restore(part, self.saved, name)
+        self.record_changes()
         self.saved = {}
         preamble = monitor_preamble(self.args.env)
-        self.monitor = Table(self.folder / "monitor.csv", [*"rlt", "step"], self.step, preamble)
+        self.monitor = Table(
+            self.folder / "monitor.csv", [*"rlt", "step"], self.step, preamble, self.episodes
+        )
         self.evaluations = Table(self.folder / "eval.csv", ["step", "mean", "std"], self.step)
         table = Table(self.folder / "progress.csv", [*PROGRESS_COLUMNS, *columns], self.step)
+        self.read_best()
         self.save_latest()  # first, so that a folder with any file in it can be resumed
-        write_config(self.folder, self.args)
+        facts = self.source | ({"changes": self.changes} if self.changes else {})
+        if self.args.env == MADE_BY_USER and self.maker.made:
+            facts["make_env"] = self.maker.made[0].identity()
+        write_config(self.folder, self.args, **facts)
         for log in (self.monitor, self.evaluations, table):
             log.start()
         return table
@@ -198,7 +243,7 @@ class Run(Task):
             self.on_target = self.on_target or self.meets_target()
         if episodes:
             mean = sum(self.recent) / len(self.recent)
-            self.progress.bar.set_postfix_str(f"return {mean:.1f}", refresh=False)
+            self.progress.bar.set_postfix_str(f"return {mean:.4g}", refresh=False)
         self.progress.bar.update(steps)
 
     def passed(self, every: int) -> int:
@@ -230,15 +275,17 @@ class Run(Task):
         self.evaluations.append({"step": self.step, "mean": mean, "std": std})
         self.progress.plot(self.step, {"eval_mean": mean})
         cut = sum(episode.cut for episode in episodes)
-        say(f"step {self.step} | evaluation {mean:.1f} +- {std:.1f}" + f" | {cut} cut" * bool(cut))
+        say(f"step {self.step} | evaluation {mean:.4g} +- {std:.3g}" + f" | {cut} cut" * bool(cut))
         if mean > self.best:
             self.best = mean
             self.save_agent("best.pt", model, score=mean)
 
+    def config(self) -> Any:
+        return json.loads(as_json(vars(self.args)))
+
     def save_agent(self, name: str, model: Stateful, **more: Any) -> None:
         """Write what `--eval` needs, and `more`."""
-        config = json.loads(json.dumps(vars(self.args), default=str))  # a Path would not load
-        header = {"script": self.args.script, "config": config, "step": self.step}
+        header = {"script": self.args.script, "config": self.config(), "step": self.step}
         contents = {**header, "spaces": self.spaces, "model": model.state_dict(), **more}
         save_checkpoint(self.folder / name, contents)
 
@@ -246,8 +293,12 @@ class Run(Task):
         states = {key: part.state_dict() for key, part in self.parts.items() if key != "model"}
         states |= {"seconds": self.seconds, "episodes": self.episodes}
         states |= {"recent_returns": list(self.recent), "on_target": self.on_target}
+        states |= {"changes": self.changes}
         self.save_agent(name, self.parts["model"], **states)
 
     def save(self) -> None:
         self.save_latest()
-        draw_curve(self.folder, f"{self.args.script} on {self.args.env}", RECENT_EPISODES)
+        try:
+            draw_curve(self.folder, f"{self.args.script} on {self.args.env}", RECENT_EPISODES)
+        except Exception as error:  # a picture is no reason to stop training
+            say(f"warning: curve.png was not drawn from monitor.csv. {describe(error)}")

@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing import resource_tracker
 
 from common.harness.exits import Terminated
@@ -14,10 +14,31 @@ STOP_SIGNALS = [
 PATIENCE_SECONDS = 6  # after this, the loop is taken to be stuck in the environment
 
 
+@contextlib.contextmanager
+def stop_signals_call(handler: Callable[[int, object], None]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in STOP_SIGNALS:
+                if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                    before = signal.signal(number, handler)
+                    stack.callback(signal.signal, number, before or signal.SIG_DFL)
+        yield
+
+
+def stop_signals_raise() -> contextlib.AbstractContextManager[None]:
+    """SIGTERM and the like unwind the stack, as Ctrl-C does."""
+
+    def unwind(number: int, _frame: object) -> None:
+        raise Terminated(number)
+
+    return stop_signals_call(unwind)
+
+
 class StopFlag:
     def __init__(self) -> None:
         self.signal = 0
         self.armed = self.overdue = False
+        self.error: BaseException | None = None  # to raise in place of the signal's own
         self.timer = threading.Timer(PATIENCE_SECONDS, self.insist)
 
     def handle(self, number: int, _frame: object) -> None:
@@ -32,20 +53,22 @@ class StopFlag:
         if hasattr(signal, "pthread_kill"):  # elsewhere it takes a second Ctrl-C
             signal.pthread_kill(threading.main_thread().ident or 0, self.signal)
 
+    def break_in(self, error: BaseException) -> None:
+        """From another thread: raise `error` in a main thread that is stuck."""
+        if self.armed and not self.signal and signal.getsignal(signal.SIGTERM) == self.handle:
+            self.error, self.signal = error, signal.SIGTERM
+            self.insist()
+
     def raise_it(self) -> None:
+        if self.error:
+            raise self.error
         raise KeyboardInterrupt if self.signal == signal.SIGINT else Terminated(self.signal)
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:
         """Hold a signal back until the end of the block, and raise it there."""
         with contextlib.ExitStack() as stack:
-            if threading.current_thread() is threading.main_thread():
-                for number in STOP_SIGNALS:
-                    if (
-                        number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN
-                    ):  # nohup
-                        before = signal.signal(number, self.handle)
-                        stack.callback(signal.signal, number, before or signal.SIG_DFL)
+            stack.enter_context(stop_signals_call(self.handle))
             stack.callback(self.timer.cancel)
             yield
         if self.signal:

@@ -1,18 +1,23 @@
-"""The user's environment, made so that whatever goes wrong in it is named."""
+"""Makes the user's environments, and looks after them for the length of a `with` block."""
 
 import argparse
 import contextlib
-import math
-from collections.abc import Callable, Iterator
+import os
+import random
+import sys
+from collections.abc import Iterator
 from typing import Any, Protocol, Self, TypeVar
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from common.envs import MakeEnv
-from common.errors import RunError, UsageError, WrongTask
-from common.harness.advice import make_by_id, refuse_actions
-from common.harness.exits import NotFiniteError, describe
+from common.errors import UsageError, WrongTask
+from common.harness.advice import PORT_TO_GYMNASIUM, make_by_id, refuse_actions
+from common.harness.contract import Checked
+from common.harness.exits import describe, say
+from common.harness.watchdog import watching_for_silence
 
 
 class Closable(Protocol):
@@ -22,69 +27,17 @@ class Closable(Protocol):
 Owned = TypeVar("Owned", bound=Closable)
 
 
-def call_env(name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    try:
-        return method(*args, **kwargs)
-    except Exception as error:
-        raise RunError(f"the environment {name} raised {describe(error)}") from error
+def seed_global_generators(seed: int) -> None:
+    """An environment may draw from any of them, even as it is made."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
-class Transparent(gym.Wrapper):
-    """A wrapper that leaves the environment's id and time limit in view, at no cost."""
-
-    @property
-    def spec(self) -> Any:  # type: ignore[override]
-        return self.env.spec
-
-
-def not_finite(what: str, name: str, step: int) -> NotFiniteError:
-    where = f"{name}, at step {step} of that environment"
-    return NotFiniteError(f"NaN or infinity in the {what} of {where}")
-
-
-class Checked(Transparent):
-    """Turns an exception, or a result that nothing can learn from, into a line that says so."""
-
-    def __init__(self, env: gym.Env, name: str) -> None:
-        super().__init__(env)
-        self.name, self.space, self.steps = name, env.observation_space, 0
-        self.size = gym.spaces.flatdim(self.space)
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (self.size,))
-
-    def flat(self, observation: Any) -> np.ndarray:
-        if not isinstance(self.space, gym.spaces.Box):
-            observation = gym.spaces.flatten(self.space, observation)
-        return np.asarray(observation, dtype=np.float32).reshape(self.size)
-
-    def check(self, what: str, array: np.ndarray) -> None:
-        if np.count_nonzero(np.isfinite(array)) < array.size:  # a third of the time of .all()
-            raise not_finite(what, self.name, self.steps)
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        observation = call_env(self.name, lambda: self.flat(self.env.reset(seed=seed)[0]))
-        self.check("observation", observation)
-        return observation, {}
-
-    def step(self, action: Any) -> Any:
-        self.steps += 1
-        if isinstance(action, np.ndarray):
-            self.check("action", action)
-        result = call_env(self.name, self.flat_step, action)
-        self.check("observation", result[0])
-        if not math.isfinite(result[1]):
-            raise not_finite("reward", self.name, self.steps)
-        return result
-
-    def flat_step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        reward = float(np.asarray(reward).item())
-        return self.flat(observation), reward, bool(terminated), bool(truncated), info
-
-    def render(self) -> Any:
-        return call_env(self.name, self.env.render)
-
-    def close(self) -> None:
-        call_env(self.name, self.env.close)
+def only_one_flags(args: argparse.Namespace) -> str:
+    """The flags under which this script has one environment open at a time."""
+    counts = [f"--{name.replace('_', '-')} 1" for name in ("num_envs", "processes") if name in args]
+    return " ".join(["--eval-every 0", *counts])
 
 
 def unchecked_maker(args: argparse.Namespace, make_env: MakeEnv | None, **more: Any) -> MakeEnv:
@@ -97,9 +50,20 @@ def unchecked_maker(args: argparse.Namespace, make_env: MakeEnv | None, **more: 
         options["max_episode_steps"] = args.max_episode_steps
 
     def make() -> gym.Env:
-        env = make_env() if make_env else make_by_id(args.env, **options | more)
+        if not make_env:
+            env = make_by_id(args.env, **options | more)
+        else:
+            try:
+                env = make_env()
+            except (Exception, SystemExit) as error:
+                raise UsageError(f"make_env raised {describe(error)}") from error
+        if isinstance(env, getattr(sys.modules.get("gym"), "Env", ())):
+            raise UsageError(f"{args.env} is built on the old gym package. {PORT_TO_GYMNASIUM}")
         if not isinstance(env, gym.Env):
             raise UsageError(f"make_env must return one gymnasium.Env, not {type(env).__name__}")
+        for name in "observation_space", "action_space":
+            if not isinstance(getattr(env, name, None), gym.Space):
+                raise UsageError(f"{args.env} must set {name} to a space from gymnasium.spaces")
         if not env.observation_space.is_np_flattenable:
             raise UsageError(f"{args.env} has observations of no fixed size. Wrap it to give a Box")
         return env
@@ -107,9 +71,38 @@ def unchecked_maker(args: argparse.Namespace, make_env: MakeEnv | None, **more: 
     return make
 
 
-def env_maker(args: argparse.Namespace, make_env: MakeEnv | None = None, **more: Any) -> MakeEnv:
-    make = unchecked_maker(args, make_env, **more)
-    return lambda: Checked(make(), args.env)
+class CheckedMaker:
+    """Makes environments that are checked, and sees that each is a new one."""
+
+    def __init__(
+        self, args: argparse.Namespace, make_env: MakeEnv | None = None, **more: Any
+    ) -> None:
+        self.args, self.make = args, unchecked_maker(args, make_env, **more)
+        self.made: list[Checked] = []
+        self.others_exist = False  # set in a worker, which cannot see the other processes' copies
+
+    def __call__(self) -> gym.Env:
+        still_open = [env.unwrapped for env in self.made if not env.closed]
+        only_one = f"If there can be only one, pass {only_one_flags(self.args)}"
+        try:
+            env = self.make()
+        except UsageError as error:
+            if still_open or self.others_exist:
+                raise UsageError(f"{error}. This run needs several. {only_one}") from error
+            raise
+        if any(env.unwrapped is other for other in still_open):
+            raise UsageError(
+                f"{self.args.env} gave the same instance twice: make a new one. {only_one}"
+            )
+        self.made.append(Checked(env, self.args.env))
+        return self.made[-1]
+
+
+def env_maker(args: argparse.Namespace, make_env: MakeEnv | None = None) -> CheckedMaker:
+    """For a worker."""
+    maker = CheckedMaker(args, make_env)
+    maker.others_exist = args.processes > 1 or args.eval_every > 0
+    return maker
 
 
 @contextlib.contextmanager
@@ -127,11 +120,28 @@ class Task(contextlib.ExitStack):
 
     def __init__(self, args: argparse.Namespace, make_env: Any = None) -> None:
         super().__init__()
-        self.args, self.make_env = args, env_maker(args, make_env)
+        self.args, self.maker = args, CheckedMaker(args, make_env)
+        self.make_env: MakeEnv = self.maker
+        self.home = os.getcwd()  # an environment may change it
+        self.explained = False  # whether the user has been told what an interruption left
 
     def __enter__(self) -> Self:
+        self.push(self.say_if_interrupted)
+        self.callback(self.go_home)
+        self.enter_context(watching_for_silence(self.on_silence))
         self.enter_context(advice_on_wrong_task(self.args.env, self.make_env))
         return self
+
+    def go_home(self) -> None:
+        with contextlib.suppress(OSError):
+            os.chdir(self.home)
+
+    def say_if_interrupted(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, KeyboardInterrupt) and not self.explained:
+            say("interrupted. Nothing was written")
+
+    def on_silence(self, problem: str) -> None:
+        """Called from another thread while an environment is not answering."""
 
     def own(self, envs: Owned) -> Owned:
         self.callback(envs.close)

@@ -2,9 +2,13 @@
 
 import argparse
 import contextlib
+import ctypes
 import importlib.util
 import json
+import math
+import os
 import re
+import statistics
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,11 +18,11 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from common.errors import RunError, UsageError
-from common.harness.exits import say
+from common.errors import UsageError
+from common.harness.exits import NotFiniteError, say
+from common.harness.signals import stop_signals_raise
+from common.harness.video import VideoFile
 from common.step import Episode
-
-GIF_FRAMES = 300  # a GIF is held in memory until it is written, so it has to be short
 
 
 def require_pygame() -> None:
@@ -32,20 +36,21 @@ class Viewer:
     def __init__(self, video: str | None, window: bool) -> None:
         self.path, self.window = Path(video) if video else None, window
         self.fps = 15.0  # Atari's steps a second; other environments set their own
-        self.writer: Any = None
+        self.file = VideoFile(Path(video)) if video and Path(video).name else None
         self.clock: Any = None
-        self.gif: list[Any] = []
         if video and window:
             raise UsageError("--video records and --render opens a window: give one of them")
         if self.path and (self.path.suffix.lower() not in (".mp4", ".gif") or self.path.is_dir()):
             raise UsageError(f"--video {video}: name a file that ends in .mp4 or .gif")
         if self.path and not self.path.parent.is_dir():
             raise UsageError(f"--video {video}: there is no folder {self.path.parent}. Make it")
+        if self.path and not os.access(self.path.parent, os.W_OK):
+            raise UsageError(f"--video {video}: cannot write to {self.path.parent}. Name another")
 
     def prepare(self, env: gym.Env, name: str) -> None:
         """Take an environment's frame rate, once it is clear that it can be shown."""
         with env:
-            self.fps = env.metadata.get("render_fps", 30)
+            self.fps = env.metadata.get("render_fps") or 30
         if ("human" if self.window else "rgb_array") not in env.metadata.get("render_modes", []):
             raise UsageError(f"{name} cannot draw itself. Leave out --video and --render")
         if re.match(r"gymnasium\.envs\.(?!mujoco)", type(env.unwrapped).__module__):
@@ -75,51 +80,64 @@ class Viewer:
         self.clock.tick(self.fps)
 
     def record(self, picture: np.ndarray) -> None:
-        assert self.path
-        if self.path.suffix.lower() == ".gif":
-            from PIL import Image  # comes with matplotlib
-
-            if len(self.gif) < GIF_FRAMES:
-                self.gif.append(Image.fromarray(picture).quantize())
-            return
-        import cv2
-
-        if not self.writer:  # VP9 is the one codec that OpenCV writes and browsers play
-            codec = cv2.VideoWriter.fourcc(*"vp09")
-            self.writer = cv2.VideoWriter(str(self.path), codec, self.fps, picture.shape[1::-1])
-        if not self.writer.isOpened():
-            raise RunError(f"OpenCV cannot write {self.path}. Try another folder, or a .gif")
-        self.writer.write(np.ascontiguousarray(picture[:, :, ::-1]))
+        assert self.file
+        self.file.add(picture, self.fps)
 
     def close(self) -> None:
-        if self.writer:
-            self.writer.release()
-        if self.gif:
-            first, *rest = self.gif
-            first.save(
-                self.path, save_all=True, append_images=rest, duration=1000 / self.fps, loop=0
-            )
+        if self.file:
+            self.file.finish()
         if self.clock:
             sys.modules["pygame"].display.quit()
+
+
+def flush_standard_output() -> None:
+    """Python's buffer and the C library's."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stdout.flush()
+        ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush(None)
+
+
+@contextlib.contextmanager
+def output_to_stderr() -> Iterator[None]:
+    """For `print`, and for C code and child processes, which write to the descriptor."""
+    flush_standard_output()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        flush_standard_output()
+        os.dup2(original, 1)
+        os.close(original)
 
 
 @contextlib.contextmanager
 def watch(args: argparse.Namespace) -> Iterator[Viewer | None]:
     """A viewer if one was asked for. Meanwhile standard output is kept clear for the scores."""
-    with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
+    with output_to_stderr(), contextlib.ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # one observation at a time is too little to share out
-        wanted = args.video or args.render
-        yield (
-            stack.enter_context(contextlib.closing(Viewer(args.video, args.render)))
-            if wanted
-            else None
-        )
+        viewer = Viewer(args.video, args.render) if args.video or args.render else None
+        if viewer:
+            stack.callback(viewer.close)
+            stack.enter_context(stop_signals_raise())  # so that no partial file is left
+        try:
+            yield viewer
+        except BaseException:
+            if viewer and viewer.file:
+                viewer.file.discard()
+            raise
 
 
 def print_scores(env_id: str, episodes: list[Episode]) -> None:
     if cut := [episode.length for episode in episodes if episode.cut]:
         say(f"{len(cut)} of {len(episodes)} episodes were cut by the limit of {max(cut)} steps")
     returns = [episode.score for episode in episodes]
-    summary = {"mean": float(np.mean(returns)), "std": float(np.std(returns))}
-    print(json.dumps({"env": env_id, "episodes": len(returns), **summary, "returns": returns}))
+    if not all(map(math.isfinite, returns)):  # JSON has no way to say so
+        raise NotFiniteError(f"NaN or infinity in the returns of {env_id}: {returns}")
+    summary = {"mean": float(np.mean(returns)), "std": statistics.pstdev(returns)}
+    print(
+        json.dumps({"env": env_id, "episodes": len(returns), **summary, "returns": returns}),
+        flush=True,
+    )

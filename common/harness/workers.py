@@ -5,8 +5,10 @@ import math
 import multiprocessing
 import multiprocessing.connection
 import os
+import pickle
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,13 +17,17 @@ import torch.multiprocessing
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from common.errors import RunError, UsageError
-from common.harness.exits import describe
+from common.harness.exits import describe, say
 from common.harness.run import Run
 from common.harness.signals import leave_signals_to_parent, signals_blocked
+from common.harness.task import seed_global_generators
+from common.harness.watchdog import SILENCE_SECONDS
+from common.ids import atari_game
 from common.machine import tune_process
 from common.step import Episode, Report, seed_for
 
 GRACE_SECONDS = 3  # for a worker to finish its rollout once the run is interrupted
+LAST_ROLLOUT_SECONDS = 10  # likewise once it is complete, or thrice the slowest rollout if longer
 
 
 class Parent:
@@ -59,16 +65,43 @@ def run_worker(work: Callable[..., None], parent: Parent, specs: Any, *shared: A
     leave_signals_to_parent()
     threading.Thread(target=die_with_parent, daemon=True).start()
     tune_process(threads=1)
-    torch.manual_seed(parent.seed)  # an environment may draw from it as it is made
-    gym.registry.update(specs.fn)
     try:
+        # Importing the environment's module may register an id that came with `specs`.
+        warnings.filterwarnings("ignore", ".*Overriding environment")
+        gym.registry.update(specs.fn)
+        seed_global_generators(parent.seed)
         work(parent, *shared)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
+        cause = error if isinstance(error, UsageError) else describe(error)
         known = isinstance(error, RunError)
         with contextlib.suppress(OSError):  # the parent may be gone
-            parent.pipe.send(
-                error if known else RunError(f"worker {parent.rank}: {describe(error)}")
-            )
+            parent.pipe.send(error if known else RunError(f"worker {parent.rank}: {cause}"))
+
+
+class Registered:
+    """The ids that this process knows, which a fresh one may not. Any that cannot go is left."""
+
+    def __init__(self) -> None:
+        self.packed = {}
+        for name, spec in gym.registry.items():
+            if "ale_py" not in str(spec.entry_point):
+                with contextlib.suppress(Exception):
+                    self.packed[name] = CloudpickleWrapper(spec).__getstate__()  # type: ignore[arg-type]
+
+    @property
+    def fn(self) -> dict[str, Any]:
+        specs = {}
+        for name, data in self.packed.items():
+            with contextlib.suppress(Exception):
+                specs[name] = pickle.loads(data)
+        return specs
+
+
+def check_workers(run: Run, make_env: Any) -> None:
+    """Find out here, before there is a folder, what the workers could not do."""
+    check_portable(make_env)
+    if run.args.num_envs > 1 and not atari_game(run.args.env):
+        run.make_env().close()  # a second one, beside the one that is open
 
 
 def check_portable(make_env: Any) -> None:
@@ -87,9 +120,8 @@ class Workers(contextlib.AbstractContextManager["Workers"]):
         self.run = run
         self.processes: dict[Any, Any] = {}  # by the pipe that each reports on
         context = torch.multiprocessing.get_context("spawn")  # ALE and OpenMP hang after a fork
-        # An id that a notebook registered would be unknown in a fresh process.
-        known = {name: spec for name, spec in gym.registry.items() if name == run.args.env}
-        specs = CloudpickleWrapper(known)  # type: ignore[arg-type]
+        specs = Registered()
+        run.go_home()  # the workers start where the user did
         try:
             with signals_blocked():
                 for rank in range(run.args.processes):
@@ -107,21 +139,38 @@ class Workers(contextlib.AbstractContextManager["Workers"]):
             raise
 
     def __iter__(self) -> Iterator[Report]:
-        busy, deadline = list(self.processes), math.inf
-        while busy and time.monotonic() < deadline:
-            ready: list[Any] = multiprocessing.connection.wait(busy, timeout=0.2)
+        asked = dict.fromkeys(self.processes, time.monotonic())  # when each busy worker last heard
+        patience = dict.fromkeys(self.processes, float(SILENCE_SECONDS))
+        slowest, deadline = 0.0, math.inf
+        while asked:
+            ready: list[Any] = multiprocessing.connection.wait(list(asked), timeout=0.2)
+            now = time.monotonic()
+            if not ready and now > deadline:
+                break
+            for pipe in [pipe for pipe in asked if pipe not in ready]:
+                if now - asked[pipe] > max(patience[pipe], 3 * slowest):
+                    self.warn(pipe, now - asked[pipe], "It may only be slow, so it is left running")
+                    patience[pipe] *= 4
             for pipe in ready:
+                slowest = max(slowest, now - asked[pipe])
                 yield self.receive(pipe)
-                running = self.run.running
+                running, asked[pipe] = self.run.running, time.monotonic()
                 with contextlib.suppress(OSError):  # a dead worker shows at the next receive
                     pipe.send((self.run.step, running))
                 if not running:
-                    busy.remove(pipe)
+                    del asked[pipe]
             if self.run.interrupted:
                 deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+            elif self.run.complete:
+                deadline = min(deadline, time.monotonic() + max(LAST_ROLLOUT_SECONDS, 3 * slowest))
         for pipe, process in self.processes.items():
-            if pipe not in busy:
+            if pipe in asked:
+                self.warn(pipe, time.monotonic() - asked[pipe], "The run ends without it")
+            else:
                 process.join(1)  # time to close its environments
+
+    def warn(self, pipe: Any, seconds: float, outcome: str) -> None:
+        say(f"warning: {self.processes[pipe].name} has not answered for {seconds:.0f} s. {outcome}")
 
     def receive(self, pipe: Any) -> Report:
         try:

@@ -1,0 +1,41 @@
+"""Names an environment that has stopped answering. It looks on from a thread, at no cost a step."""
+
+import contextlib
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+
+from common.harness.contract import call_env
+from common.harness.exits import place, say
+
+SILENCE_SECONDS = 20  # before a silence is reported. Each report makes the next wait longer
+
+
+@contextlib.contextmanager
+def watching_for_silence(on_silence: Callable[[str], None]) -> Iterator[None]:
+    """Warn of each long call into an environment, and tell `on_silence` while it lasts."""
+    thread, done = threading.get_ident(), threading.Event()
+
+    def look() -> None:
+        call, since, patience, problem = None, 0.0, float(SILENCE_SECONDS), ""
+        while not done.wait(SILENCE_SECONDS / 20):
+            top = sys._current_frames()[thread]
+            frames = (frame for frame, _ in traceback.walk_stack(top))
+            now = next((frame for frame in frames if frame.f_code is call_env.__code__), None)
+            if now is not call:
+                call, since, problem = now, time.monotonic(), ""
+            elif call and (waited := time.monotonic() - since) > patience:
+                name, where = call.f_locals["name"], place(traceback.extract_stack(top))
+                problem = f"the environment {name} has not answered for {waited:.0f} s{where}"
+                say(f"warning: {problem}. It may only be slow, so the wait goes on. Ctrl-C stops")
+                patience *= 4
+            if problem:
+                on_silence(problem)
+
+    threading.Thread(target=look, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
