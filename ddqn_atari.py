@@ -54,7 +54,7 @@ from common.step import Envs, Episode, Report, averaged
 
 SCRIPT = "ddqn_atari"
 FRAME_SIZE = {"nature": 84, "small": 42, "tiny": 42}
-LR_AND_EPS = {"adam": (1e-4, 1e-5), "rmsprop": (2.5e-4, 0.01)}  # unless flags say otherwise
+LR_AND_EPS = {"adam": (1e-4, 1e-5), "rmsprop": (1e-4, 1e-5)}  # unless flags say otherwise
 
 PRESETS: dict[str, dict[str, Any]] = {
     "classic": {},  # the defaults below
@@ -103,12 +103,12 @@ def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Name
     add("--eps-final-over", type=count, default=24_000_000, help="steps of that decay")
     add = parser.add_argument_group("optimiser").add_argument
     add("--optimizer", choices=list(LR_AND_EPS), default="adam", help="update rule")
-    add("--lr", type=positive, help="learning rate; if not given 1e-4, for RMSprop 2.5e-4")
+    add("--lr", type=positive, help="learning rate; 1e-4 if not given")
     add("--lr-halved-at", type=count, default=0, help="N in lr / (1 + step / N); 0 for never")
-    add("--optimizer-eps", type=positive, help="in the denominator; 1e-5, for RMSprop 0.01")
+    add("--optimizer-eps", type=positive, help="in the denominator; 1e-5 if not given")
     add("--beta2", type=decay_rate, default=0.999, help="decay of squared gradients; RMSprop: 0.95")
     add("--alpha", type=decay_rate, default=0.95, help="an older name of --beta2, for RMSprop only")
-    add("--momentum", type=decay_rate, default=0.95, help="RMSprop's momentum")
+    add("--momentum", type=decay_rate, default=0.0, help="RMSprop's momentum")
     add("--centered", action=switch, default=False, help="RMSprop subtracts the squared mean")
     # fmt: on
     args, given = parser.parse(argv), parser.given(argv)  # all settings, and those that were typed

@@ -115,8 +115,8 @@ class GymBatch:
 
     def reset(self, seed: int, stagger: bool = False) -> np.ndarray:
         """`stagger` cuts the first episodes short, unscored, so they do not all end together."""
-        random.seed(seed)  # some environments draw from these two, and not from their own
-        np.random.seed(seed)
+        random.seed(seed_for(seed, "random"))  # some environments draw from these two generators
+        np.random.seed(seed_for(seed, "numpy"))
         copies = len(self.envs)
         self.steps, self.scoreboard = 0, Scoreboard(copies)
         spread = self.limit if stagger and self.limit else 0

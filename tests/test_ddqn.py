@@ -87,8 +87,8 @@ def test_the_classic_network_is_the_papers():
 @pytest.mark.parametrize(
     ("flags", "first_step"),
     [
-        ("", 2.5e-4 / (0.05**0.5 + 0.01)),
-        ("--centered --momentum 0 --optimizer-eps 0.003125", 2.5e-4 / (0.0475**0.5 + 0.003125)),
+        ("", 1e-4 / (0.05**0.5 + 1e-5)),
+        ("--centered --lr 2.5e-4 --optimizer-eps 0.003125", 2.5e-4 / (0.0475**0.5 + 0.003125)),
     ],
 )
 def test_both_rmsprop_rules_are_reachable(flags, first_step):
@@ -99,7 +99,15 @@ def test_both_rmsprop_rules_are_reachable(flags, first_step):
     )
     optimizer.step()
     assert -table.q.item() == pytest.approx(first_step, rel=1e-5)
-    assert optimizer.defaults["momentum"] == (0 if flags else 0.95)
+    assert optimizer.defaults["momentum"] == 0
+
+
+def test_a_saved_rmsprop_run_keeps_its_own_constants(catch):
+    old = "--optimizer rmsprop --lr 2.5e-4 --momentum 0.95 --optimizer-eps 0.01".split()
+    train("ddqn_atari", "run", *old)
+    assert main("ddqn_atari", "--resume", "--run-dir", "run", "--total-steps", 160) == 0
+    (group,) = load("run")["optimizer"]["param_groups"]
+    assert (group["momentum"], group["eps"], load("run")["config"]["lr"]) == (0.95, 0.01, 2.5e-4)
 
 
 def test_dead_units_stay_finite_under_centred_rmsprop():

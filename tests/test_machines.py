@@ -31,6 +31,7 @@ ABSURD = [
     ("a3c_continuous", "--processes 500", "GB"),
     ("a2c_atari", "--num-envs 4000 --num-steps 10000", "1,000,000"),
     ("a2c_atari", "--num-steps 90000", "GB"),
+    ("a2c_atari", "--num-envs 4096 --num-steps 200", "GB"),
     ("ddqn_atari", "--batch-size 100000 --network nature", "GB"),
     ("rdpg", "--batch-size 100000 --lstm-size 512", "GB"),
 ]

@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import ROOT, tiny
+from toy_envs import Counter
 
+import rdpg
 from tools import plot
 from tools.logs import read_run
 
@@ -96,6 +98,20 @@ def test_a_zoos_runs_pool_only_within_an_algorithm_and_its_settings(capsys):
     a2c, dqn, copy, *ppo = rows_of(capsys, "logs")
     assert (a2c, dqn, copy) == ("a2c/Pong 2", "dqn/Pong 1", "dqn/Pong (dqn/Pong_2) 1")
     assert len(set(ppo)) == 2
+
+
+def test_an_exponent_in_a_name_is_no_seed(capsys):
+    for i, name in enumerate(["lr1e-3", "lr1e-4"]):
+        Path(name).mkdir()
+        Path(name, "monitor.csv").write_text(MONITOR.replace("1.25", f"1.0{i}"))
+    assert rows_of(capsys, "lr*") == ["lr1e-3 1", "lr1e-4 1"]
+
+
+def test_runs_on_ones_own_environments_pool_only_if_those_are_alike(capsys):
+    for seed, length in enumerate([3, 3, 4]):
+        args = rdpg.parse_args(tiny("rdpg", "--seed", seed, "--total-steps", 9))
+        rdpg.train(args, lambda length=length: Counter(length=length))
+    assert [row[-1] for row in rows_of(capsys, "runs")] == ["2", "1"]
 
 
 def test_labels_name_and_pool_runs_and_stay_text(capsys):

@@ -7,6 +7,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import ROOT, SCRIPTS, column, load, main, probe, rows, same, scores, tiny
 
@@ -52,6 +53,17 @@ def test_a_released_script_trains_resumes_and_plays_on_todays_common(script, cat
     assert old.main("--eval run/latest.pt --eval-episodes 2".split()) == 0
     played = json.loads(capsys.readouterr().out)
     assert played == scores(script, "run/latest.pt", capsys, "--eval-episodes", 2)
+
+
+def test_a_released_batch_leaves_the_callers_generators_and_settings_alone():
+    old = released("rdpg")
+    args = old.parse_args([])
+    args.num_steps, args.batch_size = 128, None  # a user's own meanings
+    envs, draws = old.GymEnvs(old.Run(args).args, 1, old.Box), set()
+    for _ in range(3):
+        envs.reset(np.int64(7))
+        draws.add(np.random.rand())
+    assert len(draws) == 3
 
 
 @every_script

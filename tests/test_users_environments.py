@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import time
 import types
 from pathlib import Path
 
@@ -257,6 +258,7 @@ def test_the_old_gym_package_is_named(fails, monkeypatch):
 def test_workers_know_every_id_that_this_process_registered(monkeypatch):
     spec = gym.envs.registration.EnvSpec
     monkeypatch.setitem(gym.registry, "Mine-v3", spec("Mine-v3", Quirky))
+    monkeypatch.setitem(gym.registry, "Mine-v1", spec("Mine-v1", "no.such:Thing"))
     unsendable = spec("Other-v0", Quirky, kwargs={"quirk": (step for step in ())})
     monkeypatch.setitem(gym.registry, "Other-v0", unsendable)
     assert train("a3c_continuous", "run", "--env", "Mine")["step"] == 96
@@ -274,10 +276,39 @@ def test_an_environment_gets_its_own_common(script, file, monkeypatch):
         Path("common/__init__.py").touch()
     Path(file).write_text("PAY = 7")
     Path(f"own_{script}.py").write_text(
-        f"from {file.removesuffix('.py').replace('/', '.')} import PAY\n"
+        f"import {file.removesuffix('.py').replace('/', '.')} as mine\n"
         "import gymnasium as gym, quirky_envs\n"
-        "make = lambda: gym.wrappers.TransformReward(quirky_envs.Quirky(), lambda _: PAY)\n"
-        f"gym.register('Own{script}-v0', make)\n"
+        "class Own(quirky_envs.Quirky):\n"
+        "    def step(self, action): return super().step([mine.PAY])\n"
+        f"gym.register('Own{script}-v0', Own)\n"
     )
     saved = train(script, "run", "--env", f"own_{script}:Own{script}-v0")
     assert set(saved["recent_returns"]) == {35} and sys.modules["common"].keep_old_imports
+
+
+def test_a_common_that_cannot_be_reached_is_named_with_the_way_out(fails, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("common").mkdir()
+    Path("common/utils.py").touch()
+    Path("no_package.py").write_text("import common.utils")
+    fails("rdpg", ["--env", "no_package:Any-v0"], 2, "rename yours")
+
+
+def test_an_environment_that_is_slow_to_connect_is_named(impatient, capfd):
+    rdpg = importlib.import_module("rdpg")
+    rdpg.train(rdpg.parse_args(tiny("rdpg", "--total-steps", 5)), lambda: time.sleep(1) or Quirky())
+    assert "has not answered" in capfd.readouterr().err
+
+
+def test_a3cs_evaluation_stays_in_the_folder_that_its_environment_chose():
+    (folder := Path("simulator").resolve()).mkdir()
+
+    class Stays(Quirky):
+        def step(self, action):
+            assert Path.cwd() == folder
+            return super().step(action)
+
+    module = importlib.import_module("a3c_continuous")
+    args = module.parse_args(tiny("a3c_continuous", "--num-envs", 1, "--eval-every", 40))
+    run = module.train(args, lambda: Stays("changes folder"))
+    assert column(run / "eval.csv", "step") == [40, 80]

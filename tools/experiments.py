@@ -47,7 +47,8 @@ def without_number(log: Log) -> Path:
     """a2c_1 and a2c_2, side by side, are seeds of a2c."""
     name = name_of(log)
     stem = re.sub(r"[-_ ]*(seed)?[-_ ]+\d+$", "", name.name)
-    return name.with_name(stem) if stem else name
+    is_exponent = re.search(r"\de-\d+$", name.name, re.IGNORECASE)  # as in lr1e-3
+    return name.with_name(stem) if stem and not is_exponent else name
 
 
 def zoo_settings(log: Log) -> str:

@@ -1,6 +1,7 @@
 """For old programs: a batch of Gymnasium environments that takes the whole `args`."""
 
 import argparse
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -61,6 +62,14 @@ class GymEnvs(GymBatch):
         observation = self.call(super().restart, env, seed)
         self.check(observation=observation)
         return observation
+
+    def reset(self, seed: int, stagger: bool = False) -> np.ndarray:
+        pythons, numpys = random.getstate(), np.random.get_state()
+        try:
+            return super().reset(seed, stagger)
+        finally:  # this batch never seeded the global generators
+            random.setstate(pythons)
+            np.random.set_state(numpys)
 
     def step(self, action: np.ndarray) -> Step:
         self.check(action=action)

@@ -19,6 +19,7 @@ from common.ids import TWO_PLAYER_ROMS, atari_game, atari_roms
 
 MADE_BY_USER = "<make_env>"  # stands for the id when train() is handed an environment
 PORT_TO_GYMNASIUM = "Port it: https://gymnasium.farama.org/introduction/migration_guide"
+COMMON_CLASH = "rl-scripts has a `common` too: rename yours, or run a file from tools/bundle.py"
 USERS_COMMON: dict[str, ModuleType] = {}  # the user's own modules of that name, while ours are in
 
 
@@ -119,6 +120,8 @@ def import_for(env_id: str) -> None:
         cause = describe(error)
         if isinstance(error, ModuleNotFoundError) and error.name == "gym":
             cause = f"It is written for the old gym package, not gymnasium. {PORT_TO_GYMNASIUM}"
+        if isinstance(error, ImportError) and str(error.name).split(".")[0] == "common":
+            cause += f". {COMMON_CLASH}"
         raise UsageError(f"--env {env_id}: cannot import {module}. {cause}") from error
 
 
@@ -131,6 +134,7 @@ def make_by_id(env_id: str, **kwargs: Any) -> gym.Env:
         if module:
             import_for(env_id)
         specs = [s for s in gym.registry.values() if name in (s.id, s.id.rpartition("-v")[0])]
+        specs.sort(key=lambda spec: (spec.id == name, spec.version or 0))  # else the newest
         if not specs or "ale_py" in str(specs[-1].entry_point):
             raise refuse_id(env_id)
         try:

@@ -1,5 +1,7 @@
 """Holds an environment to Gymnasium's contract, and names whatever goes wrong in it."""
 
+import hashlib
+import re
 import reprlib
 import traceback
 from collections.abc import Callable
@@ -8,8 +10,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from common.errors import RunError
-from common.harness.advice import users_own_common
+from common.errors import RunError, UsageError
+from common.harness.advice import COMMON_CLASH
 from common.harness.exits import NotFiniteError, describe, place
 
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
@@ -21,7 +23,7 @@ def call_env(name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -
     """Every call into the user's environment goes through here. The watchdog looks for it."""
     try:
         return method(*args, **kwargs)
-    except RunError:
+    except (RunError, UsageError):
         raise
     except SystemExit as error:
         code = "" if error.code is None else repr(error.code)
@@ -33,8 +35,8 @@ def call_env(name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -
             problem = f"breaks Gymnasium's contract: {OLD_STEP}"
         elif "reset() got an unexpected keyword" in str(error):
             problem = "breaks Gymnasium's contract: define reset(self, *, seed=None, options=None)"
-        elif "common" in str(error) and (theirs := users_own_common()):
-            problem += f". rl-scripts' common hides {theirs}: import it at the top of your module"
+        elif re.search(r"(module|named|from) 'common\b", str(error)):
+            problem += f". {COMMON_CLASH}"
         raise RunError(f"the environment {name} {problem}") from error
 
 
@@ -48,6 +50,22 @@ def shown(value: Any) -> str:
     if isinstance(value, np.ndarray) and value.size > 4:
         return f"an array of shape {value.shape}"
     return " ".join(reprlib.repr(value.tolist() if hasattr(value, "tolist") else value).split())
+
+
+def identity_of(env: gym.Env) -> dict[str, str]:
+    """What tells a new environment from another that has no id: its wrappers and plain settings."""
+    name = env.spec.id if env.spec else type(env.unwrapped).__name__
+    layers = [env]
+    while isinstance(layers[-1], gym.Wrapper):
+        layers.append(layers[-1].env)
+    settings = [
+        (
+            type(layer).__name__,
+            [x for x in vars(layer).items() if isinstance(x[1], int | float | str)],
+        )
+        for layer in layers
+    ]
+    return {"make_env": name, "variant": hashlib.sha256(repr(settings).encode()).hexdigest()[:6]}
 
 
 class Transparent(gym.Wrapper):
@@ -66,11 +84,7 @@ class Checked(Transparent):
         self.name, self.space, self.steps, self.closed = name, env.observation_space, 0, False
         self.size, self.is_box = gym.spaces.flatdim(self.space), type(self.space) is gym.spaces.Box
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (self.size,))
-
-    def identity(self) -> str:
-        """What tells one environment from another where there is no id."""
-        spec = self.env.spec
-        return f"{spec.id} {spec.kwargs or ''}".strip() if spec else type(self.unwrapped).__name__
+        self.identity = identity_of(env)
 
     def breach(self, problem: str) -> RunError:
         return RunError(f"the environment {self.name} breaks Gymnasium's contract: {problem}")

@@ -126,6 +126,7 @@ class Table:
         """`rows` is how many the checkpoint has seen, if that is known."""
         self.path, self.columns = path, list(columns)
         self.preamble = preamble.splitlines()
+        self.size = 0  # as this last left the file
         self.rows: list[str] = []  # read, and not yet written back
         self.waiting: list[dict[str, float]] = []  # appended, and not yet written
         if not (step and path.exists()):
@@ -181,7 +182,10 @@ class Table:
             if new := [name for name in logged if name not in self.columns]:
                 self.add_columns(new)
             with self.path.open("ab") as file:
+                if file.tell() not in (0, self.size) and not self.path.read_bytes().endswith(b"\n"):
+                    file.write(b"\n")  # an editor has saved it without one
                 file.write("".join(map(self.line, self.waiting)).encode())
+                self.size = file.tell()
             self.waiting = []
         except PermissionError:
             pass  # Excel locks a file while it shows it, so the rows wait for the next one

@@ -6,6 +6,7 @@ from typing import Any
 
 from common.errors import UsageError
 from common.harness.memory import memory_bytes
+from common.ids import atari_game
 
 LARGEST = {
     "processes": 512,
@@ -26,30 +27,39 @@ def flags_of(args: argparse.Namespace, *names: str) -> str:
     return " ".join(f"--{n.replace('_', '-')} {vars(args)[n]}" for n in names if n in args)
 
 
+def size(args: argparse.Namespace, name: str) -> int:
+    """A script may lack the setting, or mean something else by it."""
+    value = vars(args).get(name)
+    return value if value and isinstance(value, int) else 1
+
+
 def check_sizes(args: argparse.Namespace, resuming: bool) -> None:
     """A run that has made progress has shown that its own sizes work."""
     for name in ["processes"] if resuming else LARGEST:
-        if (vars(args).get(name) or 0) > LARGEST[name]:
+        if size(args, name) > LARGEST[name]:
             raise UsageError(f"{flags_of(args, name)} is over the limit of {LARGEST[name]:,}")
-    if not resuming and "num_steps" in args and args.num_envs * args.num_steps > LARGEST_ROLLOUT:
-        rollout = flags_of(args, "num_envs", "num_steps")
-        raise UsageError(f"{rollout} is over the limit of {LARGEST_ROLLOUT:,} steps in a rollout")
     total, _ = memory_bytes()
-    if vars(args).get("processes", 1) * WORKER_BYTES > total:
+    if size(args, "processes") * WORKER_BYTES > total:
         raise UsageError(
             f"{flags_of(args, 'processes')} is over the limit of {int(total // WORKER_BYTES)} "
             f"that this machine's {total / 1e9:.1f} GB of RAM can hold"
         )
+    if resuming:
+        return
+    if size(args, "num_envs") * size(args, "num_steps") > LARGEST_ROLLOUT:
+        rollout = flags_of(args, "num_envs", "num_steps")
+        raise UsageError(f"{rollout} is over the limit of {LARGEST_ROLLOUT:,} steps in a rollout")
+    if size(args, "num_envs") > 64 and atari_game(args.env):  # they would take minutes to load
+        check_update_fits(args, {"observation": [80, 80]})  # the smallest that any script sees
 
 
 def check_update_fits(args: argparse.Namespace, spaces: dict[str, Any]) -> None:
     """Sizes that pass one by one can still multiply up to more than there is. A low estimate."""
-    settings, factors = vars(args), ["batch_size"]
-    if "num_steps" in args:  # a whole rollout is kept, with its graph
-        factors = ["processes", "num_envs", "num_steps"]
-    samples = math.prod(settings.get(name, 1) for name in factors)
-    samples *= min(settings.get("trajectory_length", 1) or 1, 200)  # episodes cut windows short
-    inputs, recurrent = 12 * math.prod(spaces["observation"]), 40 * settings.get("lstm_size", 0)
+    # An actor-critic keeps a whole rollout, with its graph.
+    factors = ["processes", "num_envs", "num_steps"] if "num_steps" in args else ["batch_size"]
+    samples = math.prod(size(args, name) for name in factors)
+    samples *= min(size(args, "trajectory_length"), 200)  # episodes cut windows short
+    inputs, recurrent = 12 * math.prod(spaces.get("observation", [])), 40 * size(args, "lstm_size")
     needed, (total, _) = samples * (3_000 + inputs + recurrent), memory_bytes()
     if needed > total:
         raise UsageError(

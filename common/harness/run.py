@@ -22,7 +22,6 @@ from common.harness.checkpoint import (
     as_json,
     check_spaces,
     load_checkpoint,
-    plain,
     restore,
     save_checkpoint,
 )
@@ -53,7 +52,7 @@ class Run(Task):
     """A new Run only looks at its folder. `start` writes it, and leaving the `with` block saves."""
 
     def __init__(self, args: argparse.Namespace, make_env: object = None) -> None:
-        vars(args).update({name: plain(value) for name, value in vars(args).items()})
+        vars(args).update({k: x.item() for k, x in vars(args).items() if isinstance(x, np.generic)})
         if make_env:
             args = argparse.Namespace(**vars(args) | {"env": MADE_BY_USER})
         super().__init__(args, make_env)
@@ -205,7 +204,7 @@ class Run(Task):
         self.save_latest()  # first, so that a folder with any file in it can be resumed
         facts = self.source | ({"changes": self.changes} if self.changes else {})
         if self.args.env == MADE_BY_USER and self.maker.made:
-            facts["make_env"] = self.maker.made[0].identity()
+            facts |= self.maker.made[0].identity
         write_config(self.folder, self.args, **facts)
         for log in (self.monitor, self.evaluations, table):
             log.start()

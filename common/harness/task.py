@@ -15,7 +15,7 @@ import torch
 from common.envs import MakeEnv
 from common.errors import UsageError, WrongTask
 from common.harness.advice import PORT_TO_GYMNASIUM, make_by_id, refuse_actions
-from common.harness.contract import Checked
+from common.harness.contract import Checked, call_env
 from common.harness.exits import describe, say
 from common.harness.watchdog import watching_for_silence
 
@@ -85,7 +85,7 @@ class CheckedMaker:
         still_open = [env.unwrapped for env in self.made if not env.closed]
         only_one = f"If there can be only one, pass {only_one_flags(self.args)}"
         try:
-            env = self.make()
+            env = call_env(self.args.env, self.make)
         except UsageError as error:
             if still_open or self.others_exist:
                 raise UsageError(f"{error}. This run needs several. {only_one}") from error

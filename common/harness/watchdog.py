@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from common.harness.contract import call_env
 from common.harness.exits import place, say
 
-SILENCE_SECONDS = 20  # before a silence is reported. Each report makes the next wait longer
+SILENCE_SECONDS = 20  # before a silence is reported. A simulator that has been slow gets longer
 
 
 @contextlib.contextmanager
@@ -25,12 +25,12 @@ def watching_for_silence(on_silence: Callable[[str], None]) -> Iterator[None]:
             frames = (frame for frame, _ in traceback.walk_stack(top))
             now = next((frame for frame in frames if frame.f_code is call_env.__code__), None)
             if now is not call:
+                patience = max(patience, 3 * (time.monotonic() - since)) if call else patience
                 call, since, problem = now, time.monotonic(), ""
-            elif call and (waited := time.monotonic() - since) > patience:
+            elif call and not problem and (waited := time.monotonic() - since) > patience:
                 name, where = call.f_locals["name"], place(traceback.extract_stack(top))
                 problem = f"the environment {name} has not answered for {waited:.0f} s{where}"
                 say(f"warning: {problem}. It may only be slow, so the wait goes on. Ctrl-C stops")
-                patience *= 4
             if problem:
                 on_silence(problem)
 

@@ -17,6 +17,7 @@ import torch.multiprocessing
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from common.errors import RunError, UsageError
+from common.harness.advice import users_imports
 from common.harness.exits import describe, say
 from common.harness.run import Run
 from common.harness.signals import leave_signals_to_parent, signals_blocked
@@ -81,8 +82,8 @@ def run_worker(work: Callable[..., None], parent: Parent, specs: Any, *shared: A
 class Registered:
     """The ids that this process knows, which a fresh one may not. Any that cannot go is left."""
 
-    def __init__(self) -> None:
-        self.packed = {}
+    def __init__(self, env_id: str) -> None:
+        self.packed, self.names_module = {}, ":" in env_id
         for name, spec in gym.registry.items():
             if "ale_py" not in str(spec.entry_point):
                 with contextlib.suppress(Exception):
@@ -91,9 +92,10 @@ class Registered:
     @property
     def fn(self) -> dict[str, Any]:
         specs = {}
-        for name, data in self.packed.items():
-            with contextlib.suppress(Exception):
-                specs[name] = pickle.loads(data)
+        with users_imports() if self.names_module else contextlib.nullcontext():
+            for name, data in self.packed.items():
+                with contextlib.suppress(Exception):
+                    specs[name] = pickle.loads(data)  # which imports the module of its class
         return specs
 
 
@@ -120,10 +122,9 @@ class Workers(contextlib.AbstractContextManager["Workers"]):
         self.run = run
         self.processes: dict[Any, Any] = {}  # by the pipe that each reports on
         context = torch.multiprocessing.get_context("spawn")  # ALE and OpenMP hang after a fork
-        specs = Registered()
-        run.go_home()  # the workers start where the user did
+        specs = Registered(run.args.env)
         try:
-            with signals_blocked():
+            with signals_blocked(), contextlib.chdir(run.home):  # they start where the user did
                 for rank in range(run.args.processes):
                     ours, theirs = context.Pipe()
                     parent = Parent(theirs, rank, seed_for(run.seed, rank), run.step, make_env)
