@@ -11,7 +11,7 @@ demo: .venv/.installed
 	@echo "See $(DEMO)/curve.png and $(DEMO)/pong.mp4"
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 # What depends on the source's very text: the traps and ablations apply, and the sizes hold.
 check-source: .venv/.installed-dev

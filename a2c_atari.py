@@ -376,7 +376,8 @@ class Policy:
 
     @torch.no_grad()
     def act(self, observation: np.ndarray) -> int:
-        logits, _ = self.network(torch.from_numpy(np.array([observation])))
+        frames = harness.as_frames(observation, (4, *self.network.mean_frame.shape))
+        logits, _ = self.network(torch.from_numpy(frames))
         return int(sample_action(logits, self.rng)[0])
 
 

@@ -447,8 +447,10 @@ class Policy:
 
     @torch.no_grad()
     def act(self, observation: np.ndarray) -> int:
-        pixels = self.network.pixels
-        batch = np.array([observation]) if pixels else as_batch_of_one(observation, self.spaces)
+        if self.network.pixels:
+            batch = harness.as_frames(observation, self.spaces["observation"])
+        else:
+            batch = as_batch_of_one(observation, self.spaces)
         logits, _, self.memory = self.network(torch.from_numpy(batch), self.memory)
         return int(sample_action(logits, self.rng)[0] + self.spaces.get("start", 0))
 

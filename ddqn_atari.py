@@ -416,7 +416,7 @@ class Policy:
         """Call at the start of a game. This agent remembers nothing, so there is nothing to do."""
 
     def act(self, observation: np.ndarray) -> int:
-        frames = np.array([observation])
+        frames = harness.as_frames(observation, (4, *self.network.mean_frame.shape))
         return int(epsilon_greedy(self.network, frames, EVALUATION_EPSILON, self.rng)[0])
 
 

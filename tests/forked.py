@@ -1,5 +1,6 @@
 """`python FILE ...` in a process that has imported torch already, and nothing of this project."""
 
+import importlib
 import multiprocessing
 import os
 import runpy
@@ -21,7 +22,7 @@ class Finished(NamedTuple):
     err: str
 
 
-def child(file, argv, path, logs):
+def child(file, argv, path, logs, emulator):
     for number, name in enumerate(["out", "err"], 1):
         os.dup2(os.open(Path(logs, name), os.O_WRONLY | os.O_CREAT), number)
     if METHOD == "forkserver":  # the server may have started with some signals blocked
@@ -31,15 +32,17 @@ def child(file, argv, path, logs):
     sys.path[:] = [str(Path(file).resolve().parent), *map(str, path), *filter(None, libraries)]
     context = multiprocessing.get_context("fork" if METHOD == "forkserver" else "spawn")
     torch.multiprocessing.get_context = lambda _: context  # for A3C's workers
+    if emulator:
+        importlib.import_module("ale_py.vector_env").AtariVectorEnv = emulator
     sys.argv = [str(file), *map(str, argv)]
     runpy.run_path(str(Path(file).resolve()), run_name="__main__")
 
 
-def python(file, *argv, path=(), code=0):
+def python(file, *argv, path=(), code=0, emulator=None):
     """`path` is PYTHONPATH. The process must end with exit code `code`."""
     with tempfile.TemporaryDirectory() as logs:
         context = multiprocessing.get_context(METHOD)
-        process = context.Process(target=child, args=(file, argv, path, logs))
+        process = context.Process(target=child, args=(file, argv, path, logs, emulator))
         process.start()
         process.join()
         done = Finished(process.exitcode, *(Path(logs, n).read_text() for n in ("out", "err")))

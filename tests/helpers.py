@@ -3,6 +3,7 @@
 import csv
 import importlib
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -90,6 +91,13 @@ def same(first, second):
     first, second = tensors(first), tensors(second)
     assert first
     return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+
+
+def example(using):
+    """The one Python block in docs/reuse.md that has this word."""
+    page = (ROOT / "docs" / "reuse.md").read_text(encoding="utf-8")
+    (block,) = (block for block in re.findall(r"(?s)```python\n(.*?)```", page) if using in block)
+    return block
 
 
 def contents(folder):

@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from fake_atari import Catch
 from forked import python
 from helpers import A3C, ATARI, ROOT, SCRIPTS, TINY, load, main, probe, same, scores, tiny, train
 from test_released import FIXTURES, NAMES, assert_offers
@@ -42,12 +43,17 @@ def edited(script, lines, encoding="utf-8", newline="\n"):
 
 @every_script
 @pytest.mark.parametrize("preset", ["classic", "fast"])
-def test_a_bare_file_alone_ends_with_the_weights_of_the_full_script(script, preset, capsys):
+def test_a_bare_file_alone_ends_with_the_weights_of_the_full_script(
+    script, preset, capsys, monkeypatch
+):
     write(script)
     flags = "--preset", preset, "--seed", 7, *["--env", "Pong"] * (script == "a3c_discrete")
-    if preset == "fast" and script in SCRIPTS[:3]:  # or the mean frame takes hundreds of resets
+    emulator = Catch if script in ATARI else None  # A3C's worker has the real one
+    if emulator:
+        monkeypatch.setattr("common.atari.AtariVectorEnv", emulator)
+    elif (script, preset) == ("a3c_discrete", "fast"):  # or the mean frame takes hundreds of resets
         flags += "--max-episode-steps", 1000
-    out = python("mine.py", *brief(script, *flags, "--save", "agent.pt")).out
+    out = python("mine.py", *brief(script, *flags, "--save", "agent.pt"), emulator=emulator).out
     assert sorted(path.name for path in Path().iterdir()) == ["agent.pt", "mine.py"]
     full = train(script, "run", *flags)
     assert same(load(".", "agent.pt")["model"], full["model"])

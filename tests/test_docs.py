@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from forked import python
-from helpers import ROOT, SCRIPTS, column, load, scores
+from helpers import ROOT, SCRIPTS, column, example, load, scores
 
 from tools import bundle
 
@@ -70,17 +70,15 @@ def test_every_command_parses(command, monkeypatch):
         assert program == "bash"
 
 
-def example(using):
-    blocks = re.findall(r"(?s)```python\n(.*?)```", read(ROOT / "docs" / "reuse.md"))
-    (block,) = (block for block in blocks if using in block)
-    Path("example.py").write_text(block)
+def example_file(using):
+    Path("example.py").write_text(example(using))
     return "example.py"
 
 
 @pytest.mark.parametrize("kind", [["--bare"], []], ids=["bare", "full"])
 def test_the_example_of_a_loop_of_ones_own_stops_early_and_logs(kind):
     assert bundle.main(["a3c_discrete", *kind, "-o", "a3c_discrete.py"]) == 0
-    python(example(".learn("))
+    python(example_file(".learn("))
     steps, returns = column("returns.csv", "step"), column("returns.csv", "return")
     assert steps == sorted(steps) and steps[-1] < 50_000
     assert sum(returns[:20]) / 20 < 50 <= sum(returns[-20:]) / 20
@@ -88,7 +86,7 @@ def test_the_example_of_a_loop_of_ones_own_stops_early_and_logs(kind):
 
 def test_the_example_of_ones_own_environment_trains_and_plays():
     assert bundle.main(["rdpg", "-o", "rdpg.py"]) == 0
-    assert -2000 < float(python(example("make_env")).out.split()[-1]) < 0
+    assert -2000 < float(python(example_file("make_env")).out.split()[-1]) < 0
     assert load(next(Path("runs").iterdir()))["step"] > 1000
 
 

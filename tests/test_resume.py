@@ -66,11 +66,12 @@ def test_numpy_numbers_in_the_settings_mean_what_pythons_do(script, catch, capsy
     module, name = importlib.import_module(script), lr_flag(script)[2:].replace("-", "_")
     args = module.parse_args(tiny(script, "--run-dir", "run"))
     vars(args).update({name: np.float64(2e-3), "seed": np.int64(3), "gamma": np.float32(0.5)})
+    args.goal = np.arange(2)
     module.train(args)
+    assert isinstance(args.goal, np.ndarray), "the caller's arrays are left as they were"
     plain = train(script, "plain", lr_flag(script), 2e-3, "--seed", 3, "--gamma", 0.5)
-    assert same(load("run"), plain) and load("run")["config"] == plain["config"] | {
-        "run_dir": "run"
-    }
+    assert same(load("run"), plain)
+    assert load("run")["config"] == plain["config"] | {"run_dir": "run", "goal": [0, 1]}
     assert main(script, *RESUME, "--total-steps", 104) == 0
 
 
@@ -106,7 +107,13 @@ def test_a_torn_step_that_looks_whole_is_still_dropped(trained):
     assert column("run/monitor.csv", "step") == list(range(10, 100, 10))
 
 
-@pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_bytes(b"\xff\x00 junk")])
+def without_newline(path):
+    path.write_text(path.read_text().rstrip())
+
+
+@pytest.mark.parametrize(
+    "spoil", [Path.unlink, without_newline, lambda path: path.write_bytes(b"\xff")]
+)
 def test_a_monitor_that_is_moved_or_spoiled_does_not_end_the_run(spoil, monkeypatch):
     def draw_curve(folder, *args):
         if load(folder)["step"] == 40:
@@ -115,9 +122,11 @@ def test_a_monitor_that_is_moved_or_spoiled_does_not_end_the_run(spoil, monkeypa
 
     monkeypatch.setattr(run, "draw_curve", draw_curve)
     assert train("rdpg", "run", "--save-every", 40)["step"] == 96
-    if spoil is Path.unlink:
+    if spoil in (Path.unlink, without_newline):
         assert train("rdpg", "run", "--resume", "--total-steps", 104)["step"] == 104
-        assert column("run/monitor.csv", "step") == [50, 60, 70, 80, 90]
+        assert column("run/monitor.csv", "step") == [
+            *range(50 if spoil is Path.unlink else 10, 100, 10)
+        ]
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:999], lambda _: b""])

@@ -1,5 +1,6 @@
-"""Cut a checkpoint down to what --eval and load_policy need, as the files in pretrained/ are.
+"""Take the agent out of a checkpoint: as an .onnx graph, or as a .pt with only what --eval needs.
 
+python tools/export.py runs/pong/latest.pt -o pong.onnx
 python tools/export.py runs/pong/latest.pt -o pong.pt
 """
 
@@ -10,8 +11,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from common.errors import UsageError
-from common.harness.checkpoint import KEYS, load_checkpoint, save_checkpoint
+from common.harness.checkpoint import KEYS, load_checkpoint, save_checkpoint, write_atomically
 from common.harness.exits import exit_code
+from tools.onnx_graph import as_onnx
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -28,6 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if args.out.exists():
             raise UsageError(f"{args.out} exists. Remove it, or choose another name")
+        if args.out.suffix.lower() == ".onnx":
+            write_atomically(args.out, as_onnx(args.checkpoint))
+            return 0
         checkpoint = load_checkpoint(args.checkpoint)
         checkpoint["config"]["run_dir"] = None  # a path on your machine is nobody else's business
         save_checkpoint(args.out, {key: checkpoint[key] for key in KEYS})

@@ -39,6 +39,9 @@ class Common:
         return ast.literal_eval(node.value)
 
 
+read_common = functools.cache(Common)  # parsing it is most of the work of a bundle
+
+
 def attribute_chains(tree: ast.AST, root: str) -> list[tuple[ast.expr, list[str]]]:
     """Each use of the name `root`, with the attributes that follow it: a.b.c gives [b, c]."""
     parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
@@ -114,7 +117,7 @@ class Linker:
     """Gathers statements of common/, and writes one for each name that an import had changed."""
 
     def __init__(self) -> None:
-        self.common = Common()
+        self.common = read_common()
         self.links = functools.cache(lambda source: links_of(source, self.common))
         self.kept: dict[ast.stmt, Source] = {}
         self.order: list[Source] = []  # each module after those that it needs

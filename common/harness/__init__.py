@@ -3,7 +3,7 @@
 from common.compat import old_script_names
 from common.harness.checkpoint import load_checkpoint, restore
 from common.harness.cli import Parser
-from common.harness.evaluation import Playback, play_episodes
+from common.harness.evaluation import Playback, as_frames, play_episodes
 from common.harness.exits import run_command
 from common.harness.run import Run
 from common.harness.task import env_maker
@@ -16,6 +16,7 @@ __all__ = [
     "Playback",
     "Run",
     "Workers",
+    "as_frames",
     "check_workers",
     "env_maker",
     "load_checkpoint",

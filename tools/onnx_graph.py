@@ -1,0 +1,122 @@
+"""One step of a saved agent as a graph: observations in, the environment's actions out."""
+
+import contextlib
+import importlib
+import importlib.util
+import io
+import logging
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from common.envs import has_bounds
+from common.errors import UsageError
+from common.harness.checkpoint import load_checkpoint
+
+Outputs = dict[str, Tensor]
+
+
+def discrete(scores: Tensor, spaces: dict[str, Any]) -> Tensor:
+    return scores.argmax(dim=1) + spaces.get("start", 0)
+
+
+def continuous(action: Tensor, spaces: dict[str, Any]) -> Tensor:
+    """`to_bounds`, in torch."""
+    low, high = np.array(spaces["low"], np.float64), np.array(spaces["high"], np.float64)
+    bottom, top = np.where(has_bounds(spaces), low, -1), np.where(has_bounds(spaces), high, 1)
+    middle, reach = (torch.tensor(x / 2).float() for x in (top + bottom, top - bottom))
+    scaled = middle + reach * action.reshape(-1, *low.shape)
+    scaled = scaled.maximum(torch.tensor(low).float()).minimum(torch.tensor(high).float())
+    return scaled if "float" in spaces["dtype"] else scaled.round().long()
+
+
+def ddqn_step(network: Any, spaces: dict[str, Any], observation: Tensor) -> Outputs:
+    q_values = network(observation)
+    return {"action": discrete(q_values, spaces), "q_values": q_values}
+
+
+def a2c_step(network: Any, spaces: dict[str, Any], observation: Tensor) -> Outputs:
+    logits, _ = network(observation)
+    return {"action": discrete(logits, spaces), "probabilities": logits.softmax(dim=1)}
+
+
+def gru_step(network: Any, spaces: dict[str, Any], observation: Tensor, state: Tensor) -> Outputs:
+    logits, _, state = network(observation, state)
+    outputs = {"action": discrete(logits, spaces), "probabilities": logits.softmax(dim=1)}
+    return outputs | {"next_state": state}
+
+
+def lstm_step(network: Any, spaces: dict[str, Any], observation: Tensor, state: Tensor) -> Outputs:
+    mean, _, _, (hidden, cell) = network(observation, torch.stack(state.chunk(2, dim=1)))
+    return {"action": continuous(mean, spaces), "next_state": torch.cat([hidden, cell], dim=1)}
+
+
+def rdpg_step(actor: Any, spaces: dict[str, Any], observation: Tensor, state: Tensor) -> Outputs:
+    """The state is the previous action, from -1 to 1, and then the LSTM's if there is one."""
+    previous, memory = state[None, :, : spaces["actions"]], state[None, :, spaces["actions"] :]
+    lstm_state = (
+        tuple(x.contiguous() for x in memory.chunk(2, dim=2)) if actor.history.lstm else None
+    )
+    unbounded, lstm_state = actor(observation[None], previous, lstm_state)
+    state = torch.cat([unbounded.tanh(), *(lstm_state or ())], dim=2)[0]
+    return {"action": continuous(unbounded[0].tanh(), spaces), "next_state": state}
+
+
+def rdpg_state_size(policy: Any) -> int:
+    lstm = policy.actor.history.lstm
+    return int(policy.spaces["actions"] + (2 * lstm.hidden_size if lstm else 0))
+
+
+# By script: its step, and the size of its state given its policy.
+STEPS: dict[str, tuple[Callable[..., Outputs], Callable[[Any], int]]] = {
+    "ddqn_atari": (ddqn_step, lambda _: 0),
+    "a2c_atari": (a2c_step, lambda _: 0),
+    "a3c_discrete": (gru_step, lambda policy: policy.memory.numel()),
+    "a3c_continuous": (lstm_step, lambda policy: policy.memory.numel()),
+    "rdpg": (rdpg_step, rdpg_state_size),
+}
+
+
+class Graph(nn.Module):
+    def __init__(self, step: Callable[..., Outputs], network: nn.Module, spaces: Any) -> None:
+        super().__init__()
+        self.step, self.network, self.spaces = step, network, spaces
+
+    def forward(self, *inputs: Tensor) -> Outputs:
+        return self.step(self.network, self.spaces, *inputs)
+
+
+def as_onnx(path: Path) -> bytes:
+    if not all(map(importlib.util.find_spec, ["onnx", "onnxscript"])):
+        raise UsageError("an .onnx file needs an extra: pip install onnx onnxscript")
+    checkpoint = load_checkpoint(path)
+    script, spaces = checkpoint["script"], checkpoint["spaces"]
+    if script not in STEPS:
+        raise UsageError(f"{path} is a checkpoint of {script}.py, whose graph is not known here")
+    policy, (step, state_size) = importlib.import_module(script).load_policy(path), STEPS[script]
+    graph = Graph(step, policy.actor if script == "rdpg" else policy.network, spaces).eval()
+
+    dtype = torch.uint8 if len(spaces["observation"]) == 3 else torch.float32
+    inputs = {"observation": torch.zeros(2, *spaces["observation"], dtype=dtype)}
+    if state_size(policy):
+        inputs["state"] = torch.zeros(2, state_size(policy))
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it talks of its own insides
+        program = torch.onnx.export(
+            graph,
+            tuple(inputs.values()),
+            input_names=list(inputs),
+            output_names=list(graph(*inputs.values())),
+            dynamic_shapes=(tuple({0: "batch"} for _ in inputs),),
+            dynamo=True,
+        )
+    assert program
+    model = program.model_proto
+    for node in model.graph.node:  # each has a stack trace, with paths of this machine
+        del node.metadata_props[:]
+    return bytes(model.SerializeToString())
