@@ -15,6 +15,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+import tqdm
 from forked import python
 from helpers import (
     A3C,
@@ -337,12 +338,14 @@ def test_a_checkpoint_from_a_gpu_plays_and_resumes_on_a_cpu(script, trained, cat
     assert main(script, *more) == 0 and not same(load("run")["model"], saved["model"])
 
 
-def test_the_callers_thread_count_is_put_back(capsys):
+def test_the_callers_thread_count_is_put_back_and_no_thread_is_left(capsys):
     torch.set_num_threads(2)
+    before = {thread for thread in threading.enumerate()}
     try:
         train("rdpg", "run")
         scores("rdpg", "run/latest.pt", capsys)
         assert torch.get_num_threads() == 2
+        assert all(isinstance(t, tqdm.TMonitor) for t in set(threading.enumerate()) - before)
     finally:
         torch.set_num_threads(1)
 

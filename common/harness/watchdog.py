@@ -34,8 +34,10 @@ def watching_for_silence(on_silence: Callable[[str], None]) -> Iterator[None]:
             if problem:
                 on_silence(problem)
 
-    threading.Thread(target=look, daemon=True).start()
+    watcher = threading.Thread(target=look, daemon=True)
+    watcher.start()
     try:
         yield
     finally:
         done.set()
+        watcher.join()  # it holds frames, and freeing their tensors as Python exits would abort
