@@ -340,7 +340,7 @@ def test_a_checkpoint_from_a_gpu_plays_and_resumes_on_a_cpu(script, trained, cat
 
 def test_the_callers_thread_count_is_put_back_and_no_thread_is_left(capsys):
     torch.set_num_threads(2)
-    before = {thread for thread in threading.enumerate()}
+    before = set(threading.enumerate())
     try:
         train("rdpg", "run")
         scores("rdpg", "run/latest.pt", capsys)

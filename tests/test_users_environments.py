@@ -95,6 +95,12 @@ def test_a_simulator_that_allows_one_instance_is_told_the_flags_that_work(script
     assert train(script, "run", *flags, *mend.split())["step"] == 96
 
 
+def test_what_make_env_raises_is_the_callers_to_catch():
+    rdpg = importlib.import_module("rdpg")
+    with pytest.raises(ZeroDivisionError):
+        rdpg.train(rdpg.parse_args(tiny("rdpg")), lambda: 1 / 0)
+
+
 @gym_scripts
 def test_sys_exit_in_a_step_saves_and_fails(script, fails):
     fails(script, quirky(script, "exits"), 1, "sys.exit", "quirky_envs.py")

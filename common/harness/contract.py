@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from common.errors import RunError, UsageError
+from common.errors import RunError
 from common.harness.advice import COMMON_CLASH
 from common.harness.exits import NotFiniteError, describe, place
 
@@ -23,7 +23,7 @@ def call_env(name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -
     """Every call into the user's environment goes through here. The watchdog looks for it."""
     try:
         return method(*args, **kwargs)
-    except (RunError, UsageError):
+    except RunError:
         raise
     except SystemExit as error:
         code = "" if error.code is None else repr(error.code)

@@ -15,9 +15,9 @@ import torch
 from common.envs import MakeEnv
 from common.errors import UsageError, WrongTask
 from common.harness.advice import PORT_TO_GYMNASIUM, make_by_id, refuse_actions
-from common.harness.contract import Checked, call_env
+from common.harness.contract import Checked
 from common.harness.exits import describe, say
-from common.harness.watchdog import watching_for_silence
+from common.harness.watchdog import watched, watching_for_silence
 
 
 class Closable(Protocol):
@@ -50,13 +50,7 @@ def unchecked_maker(args: argparse.Namespace, make_env: MakeEnv | None, **more: 
         options["max_episode_steps"] = args.max_episode_steps
 
     def make() -> gym.Env:
-        if not make_env:
-            env = make_by_id(args.env, **options | more)
-        else:
-            try:
-                env = make_env()
-            except (Exception, SystemExit) as error:
-                raise UsageError(f"make_env raised {describe(error)}") from error
+        env = make_env() if make_env else make_by_id(args.env, **options | more)
         if isinstance(env, getattr(sys.modules.get("gym"), "Env", ())):
             raise UsageError(f"{args.env} is built on the old gym package. {PORT_TO_GYMNASIUM}")
         if not isinstance(env, gym.Env):
@@ -85,11 +79,12 @@ class CheckedMaker:
         still_open = [env.unwrapped for env in self.made if not env.closed]
         only_one = f"If there can be only one, pass {only_one_flags(self.args)}"
         try:
-            env = call_env(self.args.env, self.make)
-        except UsageError as error:
-            if still_open or self.others_exist:
-                raise UsageError(f"{error}. This run needs several. {only_one}") from error
-            raise
+            env = watched(self.args.env, self.make)
+        except Exception as error:
+            if not (still_open or self.others_exist):
+                raise  # what a user's own make_env raises is theirs to catch
+            cause = error if isinstance(error, UsageError) else f"make_env raised {describe(error)}"
+            raise UsageError(f"{cause}. This run needs several. {only_one}") from error
         if any(env.unwrapped is other for other in still_open):
             raise UsageError(
                 f"{self.args.env} gave the same instance twice: make a new one. {only_one}"
