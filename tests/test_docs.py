@@ -97,7 +97,9 @@ def test_links_lead_somewhere(page):
         assert linked.exists(), target
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", read(linked).lower())
-            assert anchor in [heading.replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings
+            ]
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
