@@ -483,6 +483,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return harness.run_command(argv, parse_args, train, play)
 
 
+PRESETS["fast"].setdefault("processes", cpu_count())  # for programs that read it before parsing
 __getattr__ = harness.old_script_names(SCRIPT)  # for programs written against earlier releases
 
 if __name__ == "__main__" and not in_notebook(globals()):

@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -64,6 +65,13 @@ def test_a_released_batch_leaves_the_callers_generators_and_settings_alone():
         envs.reset(np.int64(7))
         draws.add(np.random.rand())
     assert len(draws) == 3
+
+
+@every_script
+def test_the_presets_have_every_released_setting_before_any_flag_is_parsed(script):
+    presets = runpy.run_path(str(ROOT / f"{script}.py"))["PRESETS"]
+    for name, preset in released(script).PRESETS.items():
+        assert preset.keys() <= presets[name].keys()
 
 
 @every_script
