@@ -2,6 +2,8 @@
 
     python tools/benchmark.py pong
     python tools/benchmark.py games
+    python tools/benchmark.py scorecard
+    python tools/benchmark.py tasks
     python tools/benchmark.py speed
     python tools/benchmark.py limits
     python tools/benchmark.py workers
@@ -10,7 +12,8 @@
     python tools/benchmark.py score --return 18 -- ddqn_atari --env Pong --preset fast
 
 Run it on an otherwise idle machine, and trust ratios within one run over absolute figures.
-It needs Linux or macOS. `pong` and `speed` need the peer: pip install stable-baselines3
+It needs Linux or macOS. `pong`, `speed` and `tasks` need the peer, and `tasks` two more extras:
+pip install stable-baselines3 minigrid "gymnasium[box2d]"
 """
 
 import argparse
@@ -29,10 +32,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from tools.scorecard import GAMES, ROOT, one_a_core, scorecard
+
 ATARI = ["ddqn_atari", "a2c_atari", "a3c_discrete"]
 PEER_STEPS_TO_WIN = {"A2C": 6.7e6, "DQN": 1.22e6}  # until Pong's mean is +18, by rl-trained-agents
+TASKS = {  # the id, the score to reach, and the minutes allowed to each of ATARI
+    "CartPole": ("CartPole-v1", 475, [1, 1, 1]),
+    "LunarLander": ("LunarLander-v3", 200, [3, 5, 5]),
+    "DoorKey": ("minigrid:MiniGrid-DoorKey-5x5-v0", 0.9, [2, 2, None]),
+    "Colours": ("tools.small_tasks:Colours-v0", 9, [1, 1, 1]),
+    "Swing": ("tools.small_tasks:Swing-v0", -80, [1, 1, 1]),
+}
+PEER_PATIENCE = 3  # the peer is stopped at this many times our own time to the score
 EPISODE_STEPS_HELD = 10**3, 10**6
 MEMORY_RUNS = {  # the steps of the short run, which fill its replay memory, and its flags
     "ddqn_atari": (6_000, "--env Pong --preset fast --num-envs 8 --buffer-size 4000 --warmup 1000"),
@@ -221,6 +233,13 @@ class Trained(NamedTuple):
     reached: bool  # its --target-return, if it had one
     scores: list[float]  # of every training episode
     evaluation: float
+    ended: Sequence[float] = ()  # when each training episode did, in seconds from launch
+
+    def seconds_to(self, score: float) -> float:
+        """Until the last 20 training episodes first averaged it."""
+        ends = range(20, len(self.scores) + 1)
+        there = (end for end in ends if sum(self.scores[end - 20 : end]) / 20 >= score)
+        return next((self.ended[end - 1] for end in there), math.inf)
 
     @property
     def time(self) -> str:
@@ -242,12 +261,12 @@ def train_and_evaluate(
         played = "--eval", folder / "latest.pt", "--eval-episodes", args.episodes, *env
         evaluation = json.loads(measure(ROOT / f"{script}.py", *played).output)["mean"]
         target = json.loads((folder / "config.json").read_text())["target_return"]
-        games = csv.DictReader((folder / "monitor.csv").read_text().splitlines()[1:])
-        scores = [float(game["r"]) for game in games]
-    reached = target is None or any(
-        sum(scores[end - 20 : end]) / 20 >= target for end in range(20, len(scores) + 1)
-    )
-    return Trained(measured.seconds / 60, int(last["step"]), reached, scores, evaluation)
+        games = list(csv.DictReader((folder / "monitor.csv").read_text().splitlines()[1:]))
+    scores = [float(game["r"]) for game in games]
+    unlogged = measured.seconds - float(last["seconds"])  # importing torch, and the last save
+    ended = [float(game["t"]) + unlogged for game in games]
+    run = Trained(measured.seconds / 60, int(last["step"]), True, scores, evaluation, ended)
+    return run._replace(reached=target is None or run.seconds_to(target) < math.inf)
 
 
 def median_minutes(runs: list[Trained]) -> float:
@@ -304,6 +323,34 @@ def games(args: argparse.Namespace) -> None:
         row(f"`{script}`", game, seed, run.time, f"{run.steps:,}", *scores)
 
 
+def on_a_task(args: argparse.Namespace, script: str, task: str, seed: int) -> list[object]:
+    """One row of `tasks`."""
+    env, goal, allowed = TASKS[task]
+    limited = argparse.Namespace(**vars(args), minutes=allowed[ATARI.index(script)])
+    flags = ["--env", env, *["--preset", "fast"] * (script == "a3c_discrete")]
+    run = train_and_evaluate(limited, script, flags, seed, f"{script}-{task}")
+    ours, theirs = run.seconds_to(goal), ""
+    algorithm = {"ddqn_atari": "DQN", "a2c_atari": "A2C"}.get(script)
+    if algorithm and task in ("CartPole", "LunarLander"):
+        patience = PEER_PATIENCE * min(ours, 60 * run.minutes)
+        peer = measure(ROOT / "tools" / "peer.py", algorithm, env, patience, goal, seed)
+        theirs = "over " * (peer.output.split()[-1] != "reached") + f"{peer.seconds:.0f}"
+    cells = f"{60 * run.minutes:.0f}", f"{run.steps:,}", f"{run.evaluation:.3g}", f"{ours:.0f}"
+    return [f"`{script}`", task, seed, *cells, theirs]
+
+
+def tasks(args: argparse.Namespace) -> None:
+    """Tasks other than Atari with no tuning flags, each stopped by the clock, beside the peer."""
+    played = f"`--eval`, {args.episodes} episodes"
+    heading("script", "task", "seed", "seconds", "steps", played, "seconds to the score", "peer's")
+    for script in args.scripts:
+        chosen = [task for task in args.tasks if TASKS[task][2][ATARI.index(script)]]
+        jobs = [(script, task, seed) for task in chosen for seed in args.seeds]
+        each = map if script == "a3c_discrete" else one_a_core  # the others use only one
+        for cells in each(lambda job: on_a_task(args, *job), jobs):
+            row(*cells)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__,
@@ -311,7 +358,7 @@ def make_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     commands = parser.add_subparsers(required=True)
-    for work in speed, limits, workers, memory, replay, pong, games, score:
+    for work in speed, limits, workers, memory, replay, pong, games, scorecard, tasks, score:
         command = commands.add_parser(
             work.__name__,
             help=work.__doc__,
@@ -322,13 +369,23 @@ def make_parser() -> argparse.ArgumentParser:
         add = command.add_argument
         if work in (speed, limits, workers, pong):
             add("--seconds", type=float, default=30, help="of each measurement of speed")
-        if work in (pong, games, score):
+        if work in (pong, games, tasks, score):
             seeds, minutes = ([1], 20) if work is games else ([1, 2, 3], 25)
             add("--seeds", type=int, nargs="+", default=seeds, help="one run each")
-            add("--minutes", type=float, default=minutes, help="stop a run after this long")
+            if work is not tasks:
+                add("--minutes", type=float, default=minutes, help="stop a run after this long")
             add("--episodes", type=int, default=20, help="to evaluate on")
             add("--keep", metavar="DIR", help="keep the run folders here")
-        if work in (pong, games):
+        if work is tasks:
+            add("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS), help="to train on")
+        if work is scorecard:
+            add("--script", choices=ATARI, default="ddqn_atari", help="to train")
+            add("--games", nargs="+", choices=GAMES, default=GAMES, help="one run each")
+            add("--seed", type=int, default=1, help="of every run")
+            add("--steps", type=int, default=1_000_000, help="of every run")
+            add("--keep", metavar="DIR", default="runs/scorecard", help="for the run folders")
+            add("--csv", type=Path, default=ROOT / "docs" / "scorecard.csv", help="for the results")
+        if work in (pong, games, tasks):
             add("--scripts", nargs="+", choices=ATARI, default=ATARI, help="to train")
         if work is games:
             add("--games", nargs="+", default=["Breakout", "SpaceInvaders"], help="Atari ids")

@@ -1,13 +1,73 @@
-"""Prints Stable-Baselines3's steps a second on Pong, for benchmark.py.
+"""Stable-Baselines3, for benchmark.py: its steps a second on Pong, or its run to a score.
 
     python tools/peer.py A2C DummyVecEnv 30
+    python tools/peer.py DQN CartPole-v1 60 475 1
 
-The network, batch and cadence are those of our classic settings.
+On Pong the network, batch and cadence are those of our classic settings. The second form gives the
+seconds allowed, the score and the seed, and uses the settings of rl-baselines3-zoo.
 """
 
 import sys
 import time
 from typing import Any
+
+ZOO: dict[tuple[str, str], tuple[int, dict[str, Any]]] = {  # the steps of a run, and its settings
+    ("A2C", "CartPole-v1"): (500_000, {"ent_coef": 0.0}),
+    ("A2C", "LunarLander-v3"): (
+        200_000,
+        {"gamma": 0.995, "ent_coef": 1e-5, "learning_rate": lambda left: 8.3e-4 * left},
+    ),
+    ("DQN", "CartPole-v1"): (
+        50_000,
+        {
+            "learning_rate": 2.3e-3,
+            "batch_size": 64,
+            "buffer_size": 100_000,
+            "learning_starts": 1_000,
+            "target_update_interval": 10,
+            "train_freq": 256,
+            "gradient_steps": 128,
+            "exploration_fraction": 0.16,
+            "exploration_final_eps": 0.04,
+            "policy_kwargs": {"net_arch": [256, 256]},
+        },
+    ),
+    ("DQN", "LunarLander-v3"): (
+        100_000,
+        {
+            "learning_rate": 6.3e-4,
+            "batch_size": 128,
+            "buffer_size": 50_000,
+            "learning_starts": 0,
+            "target_update_interval": 250,
+            "train_freq": 4,
+            "gradient_steps": -1,
+            "exploration_fraction": 0.12,
+            "exploration_final_eps": 0.1,
+            "policy_kwargs": {"net_arch": [256, 256]},
+        },
+    ),
+}
+
+
+def run_to_score(algorithm: str, env_id: str, seconds: str, score: str, seed: str) -> None:
+    """Prints "reached" if the last 20 training episodes came to average the score in time."""
+    start = time.monotonic()
+    import stable_baselines3 as sb3
+    from stable_baselines3.common import env_util
+
+    steps, settings = ZOO[algorithm, env_id]
+    envs = env_util.make_vec_env(env_id, n_envs=8 if algorithm == "A2C" else 1, seed=int(seed))
+    model = getattr(sb3, algorithm)(
+        "MlpPolicy", envs, seed=int(seed), device="cpu", stats_window_size=20, **settings
+    )
+
+    def reached() -> bool:
+        returns = [episode["r"] for episode in model.ep_info_buffer]
+        return len(returns) == 20 and sum(returns) / 20 >= float(score)
+
+    model.learn(steps, lambda *_: not reached() and time.monotonic() - start < float(seconds))
+    print("reached" if reached() else "stopped")
 
 
 def main(algorithm: str, vector: str, seconds: str) -> None:
@@ -39,4 +99,5 @@ def main(algorithm: str, vector: str, seconds: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    work: Any = main if len(sys.argv) == 4 else run_to_score
+    work(*sys.argv[1:])
