@@ -37,6 +37,8 @@ import torch
 from torch import Tensor, nn
 
 from common.atari import AtariBatch
+from common.discrete_envs import LAYOUTS, DiscreteBatch
+from common.envs import MakeEnv
 from common.flags import (
     FlagParser,
     count,
@@ -47,10 +49,13 @@ from common.flags import (
     positive,
     positive_count,
 )
+from common.ids import atari_game
 from common.machine import cpu_count, pick_device, tune_process
+from common.normalizer import Normalizer
 from common.step import Envs, Episode, Report
 
 SCRIPT = "a2c_atari"
+Batch = AtariBatch | DiscreteBatch
 FRAME_SIZE = {"nature": 84, "small": 42, "motion": 42}
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -62,6 +67,16 @@ PRESETS: dict[str, dict[str, Any]] = {
         "lr": 1e-3,
         "lr_halved_at": 1_000_000,
         "total_steps": 4_000_000,
+        "eval_every": 0,
+    },
+    "general": {  # for any task but Atari
+        "num_steps": 8,
+        "entropy_loss_coefficient": 0.003,
+        "entropy_halved_at": 100_000,
+        "optimizer": "adam",
+        "lr": 1e-3,
+        "lr_halved_at": 300_000,
+        "total_steps": 1_500_000,
         "eval_every": 0,
     },
 }
@@ -81,6 +96,9 @@ def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Name
     add("--critic-loss-coefficient", type=non_negative, default=0.5, help="times (R - V)^2")
     add("--entropy-loss-coefficient", type=non_negative, default=0.01, help="times the entropy")
     add("--entropy-halved-at", type=count, default=0, help="step at which it has halved; 0 never")
+    add = parser.add_argument_group("tasks other than Atari").add_argument
+    add("--normalize", action=switch, default=True, help="rescale observations and rewards")
+    add("--image-layout", choices=LAYOUTS, default="auto", help="flat gets no convolutions")
     add = parser.add_argument_group("optimiser").add_argument
     add("--optimizer", choices=["rmsprop", "adam"], default="rmsprop", help="update rule")
     add("--lr", type=positive, default=7e-4, help="learning rate")
@@ -92,6 +110,9 @@ def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Name
         help="added to the optimiser's denominator")
     add("--max-grad-norm", type=positive, default=0.5, help="clips the gradient's norm")
     # fmt: on
+    if not atari_game(parser.parse(argv).env):  # the other two presets are made for Atari
+        parser.set_defaults(preset="general")
+        parser.presets = PRESETS | {"fast": PRESETS["general"]}
     return parser.parse(argv)
 
 
@@ -115,27 +136,35 @@ def init_orthogonal(module: nn.Module, gain: float) -> None:
 
 
 class ActorCritic(nn.Module):
-    """Four stacked frames to the policy's logits and the state's value."""
+    """Four stacked frames, or the observation that `spaces` describes, to logits and a value."""
 
     mean_frame: Tensor
 
-    def __init__(self, num_actions: int, network: str = "nature") -> None:
+    def __init__(self, num_actions: int, network: str = "nature", spaces: Any = None) -> None:
         super().__init__()
-        self.trunk, features = ENCODERS[network]()
+        self.atari = not spaces or len(spaces["observation"]) == 3
+        if self.atari:  # the input is (frames - mean_frame) / scale. "nature" has no mean frame
+            self.trunk, features = ENCODERS[network]()
+            self.register_buffer("mean_frame", torch.zeros([FRAME_SIZE[network]] * 2))
+            self.scale = 255.0 if network == "nature" else 16.0
+        else:
+            size, images = spaces["observation"][0], spaces.get("images", ())
+            self.normalizer = Normalizer(size, images)
+            self.trunk, features = general_encoder(size, images)
         self.actor = nn.Linear(features, num_actions)
         self.critic = nn.Linear(features, 1)
-        if network == "nature":  # torch's own initialisation shrinks activations at each layer
-            init_orthogonal(self.trunk, gain=math.sqrt(2))
+        if nature := self.atari and network == "nature":
+            init_orthogonal(self.trunk, gain=math.sqrt(2))  # torch's own shrinks the activations
         init_orthogonal(self.actor, gain=0.01)  # the policy starts close to uniform
-        init_orthogonal(self.critic, gain=1.0 if network == "nature" else 0.1)
-        # The input is (frames - mean_frame) / scale. Only the small encoders have a mean frame.
-        self.register_buffer("mean_frame", torch.zeros(FRAME_SIZE[network], FRAME_SIZE[network]))
-        self.scale = 255.0 if network == "nature" else 16.0
+        init_orthogonal(self.critic, gain=1.0 if nature else 0.1)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # quicker on a CPU
 
-    def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:  # (N, 4, H, W) uint8
-        pixels = (frames.to(self.mean_frame.device) - self.mean_frame).div_(self.scale)
-        features = self.trunk(pixels.contiguous(memory_format=torch.channels_last))
+    def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:  # (N, 4, H, W) uint8, or (N, size)
+        if self.atari:
+            pixels = (frames.to(self.mean_frame.device) - self.mean_frame).div_(self.scale)
+            features = self.trunk(pixels.contiguous(memory_format=torch.channels_last))
+        else:
+            features = self.trunk(self.normalizer(frames))
         return self.actor(features), self.critic(features).squeeze(1)  # (N, A), (N,)
 
 
@@ -148,7 +177,7 @@ class Rollout(NamedTuple):
     logits: Tensor  # (T, N, A) still attached to the graph, so learning needs no second pass
     values: Tensor  # (T, N) likewise
     actions: Tensor  # (T, N)
-    rewards: Tensor  # (T, N) clipped to -1, 0 or 1
+    rewards: Tensor  # (T, N) clipped to -1, 0 or 1 on Atari, and elsewhere scaled
     masks: Tensor  # (T, N) 0 where a life or a game ended
     cut_values: Tensor  # (T, N) V of the final frames where a game was truncated, else 0
     last_value: Tensor  # (N,) V of the frames that follow the rollout
@@ -171,18 +200,23 @@ def collect_rollout(
     for _ in range(num_steps):
         logits, value = network(torch.from_numpy(frames))
         action = sample_action(logits, rng)
-        result = games.step(action)  # a game that ends is reset at once
+        result = games.step(action + games.spaces.get("start", 0))  # any that ends is reset at once
         cut_value = torch.zeros_like(value)
         if result.truncated.any():  # a time limit: bootstrap from the final frames
             with torch.no_grad():
                 final = torch.from_numpy(result.final_observation[result.truncated])
                 _, final_value = network(final)
             cut_value[result.truncated] = final_value
+        if frames.ndim == 4:  # Atari
+            reward = np.sign(result.reward)
+        else:
+            network.normalizer.see(result)
+            reward = network.normalizer.scaled(result.reward)
         ended = result.terminal | result.truncated  # terminal is game over, or a lost life
         record["logits"].append(logits)
         record["values"].append(value)
         record["actions"].append(torch.from_numpy(action))
-        record["rewards"].append(torch.from_numpy(np.sign(result.reward)))
+        record["rewards"].append(torch.from_numpy(reward))
         record["masks"].append(torch.from_numpy(~ended))
         record["cut_values"].append(cut_value)
         frames = result.observation
@@ -257,7 +291,7 @@ def update(
 
 
 def learn(
-    args: argparse.Namespace, games: AtariBatch, agent: Agent, seed: int, step: int = 0
+    args: argparse.Namespace, games: Batch, agent: Agent, seed: int, step: int = 0
 ) -> Iterator[Report]:
     """Play a rollout and learn from it, for ever. Yields after each update."""
     network, optimizer = agent
@@ -273,14 +307,16 @@ def learn(
         yield Report(rollout_steps, episodes, {**losses, "lr": lr})
 
 
-def build_envs(args: argparse.Namespace, training: bool = True) -> AtariBatch:
-    return AtariBatch(
-        args.env,
-        num_envs=args.num_envs if training else 1,
-        size=FRAME_SIZE[args.network],
-        env_kwargs=args.env_kwargs,
-        max_episode_steps=args.max_episode_steps,
-    )
+def build_envs(
+    args: argparse.Namespace, make_env: MakeEnv | None = None, training: bool = True
+) -> Batch:
+    """`make_env` stands in for --env. Without `training`, one copy to evaluate on."""
+    num_envs = args.num_envs if training else 1
+    options = {"env_kwargs": args.env_kwargs, "max_episode_steps": args.max_episode_steps}
+    if make_env or not atari_game(args.env):
+        options |= {"make_env": make_env, "training": training}
+        return DiscreteBatch(args.env, num_envs, args.image_layout, **options)
+    return AtariBatch(args.env, num_envs, FRAME_SIZE[args.network], **options)
 
 
 def make_optimizer(network: ActorCritic, args: argparse.Namespace) -> torch.optim.Optimizer:
@@ -291,13 +327,52 @@ def make_optimizer(network: ActorCritic, args: argparse.Namespace) -> torch.opti
     return torch.optim.RMSprop(weights, args.lr, beta2, args.eps, weight_decay=1e-12)
 
 
-def build_agent(args: argparse.Namespace, games: AtariBatch, seed: int, step: int = 0) -> Agent:
-    tune_process(cpu_count())  # the network and the emulator take turns, so each has every core
+def build_agent(args: argparse.Namespace, games: Batch, seed: int, step: int = 0) -> Agent:
+    # The network and the emulator take turns, so each has every core. Dense layers need but one.
+    tune_process(cpu_count() if isinstance(games, AtariBatch) else 1)
     torch.manual_seed(seed)
-    network = ActorCritic(games.num_actions, args.network).to(pick_device(args.device))
-    if args.network != "nature" and step == 0:  # later it comes with the saved weights
-        network.mean_frame.copy_(torch.from_numpy(games.mean_frame(seed)))
-    return Agent(network, make_optimizer(network, args))
+    network = ActorCritic(games.num_actions, args.network, games.spaces)
+    if isinstance(games, AtariBatch) and args.network != "nature" and step == 0:
+        network.mean_frame.copy_(torch.from_numpy(games.mean_frame(seed)))  # later it is loaded
+    if not network.atari and args.normalize:
+        network.normalizer.gamma = args.gamma
+    return Agent(network, make_optimizer(network.to(pick_device(args.device)), args))
+
+
+# ---- For any task but Atari ----
+
+
+class Convolutions(nn.Module):
+    """Turns each (H, W, C) image that the observation starts with into features. The rest stays."""
+
+    def __init__(self, size: int, images: Sequence[Sequence[int]]) -> None:
+        super().__init__()
+        self.images, self.stacks = images, nn.ModuleList()
+        self.features = size - sum(map(math.prod, images))
+        self.sizes = [*map(math.prod, images), self.features]
+        for height, width, channels in images:
+            stride = min(math.ceil(max(height, width) / 16), height, width)
+            layers = nn.Sequential(nn.Conv2d(channels, 16, stride + 2, stride, 1), nn.ReLU())
+            blank = torch.zeros(channels, height, width)
+            while max((maps := layers(blank)).shape[1:]) > 10:  # halve them until they are small
+                layers.extend([nn.Conv2d(len(maps), 32, 3, stride=2, padding=1), nn.ReLU()])
+            self.stacks.append(layers)
+            self.features += maps.numel()
+
+    def forward(self, observation: Tensor) -> Tensor:  # (N, size) to (N, features)
+        parts = list(observation.split(self.sizes, dim=1))
+        for i, layers in enumerate(self.stacks):
+            parts[i] = layers(parts[i].unflatten(1, self.images[i]).permute(0, 3, 1, 2)).flatten(1)
+        return torch.cat(parts, dim=1)
+
+
+def general_encoder(size: int, images: Sequence[Sequence[int]]) -> tuple[nn.Sequential, int]:
+    convolutions = Convolutions(size, images)
+    dense = nn.Sequential(
+        nn.Linear(convolutions.features, 128), nn.ReLU(),
+        nn.Linear(128, 128), nn.LayerNorm(128), nn.ReLU(),
+    )  # fmt: skip
+    return nn.Sequential(convolutions, dense) if images else dense, 128
 
 
 # ---- What only makes it quicker: smaller encoders ----
@@ -345,20 +420,23 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return parse_flags(parser, argv)
 
 
-def train(args: argparse.Namespace) -> Path:
+def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
     """Train until a stopping flag says otherwise, and return the run folder."""
-    with harness.Run(args) as run:
+    with harness.Run(args, make_env, parse_args) as run:
         if run.complete:
             return run.folder
-        games = build_envs(args)
-        eval_game = build_envs(args, training=False) if args.eval_every else None
+        args = run.args
+        games = run.own(build_envs(args, run.unless_atari))
+        if args.eval_every:
+            eval_game = run.own(build_envs(args, run.unless_atari, training=False))
         agent = build_agent(args, games, run.seed, run.step)
         run.start(games, agent)
         rollout_steps = args.num_envs * args.num_steps
         report_every = args.print_freq * rollout_steps if args.print_freq else None
-        for _ in run.follow(learn(args, games, agent, run.seed, run.step), report_every):
+        reports = harness.learn_on(learn, args, games, agent, run.seed, run.step)
+        for _ in run.follow(reports, report_every):
             run.counters["update"] = run.step // rollout_steps
-            if eval_game and run.passed(args.eval_every):
+            if run.passed(args.eval_every):
                 run.record_evaluation(evaluate(agent.network, eval_game, args, run), agent.network)
             if run.passed(args.save_freq * rollout_steps):
                 run.save_latest(f"update-{run.counters['update']}.pt")
@@ -366,38 +444,41 @@ def train(args: argparse.Namespace) -> Path:
 
 
 class Policy:
-    """The agent at play: `act` takes one (4, H, W) stack of frames and returns an action."""
+    """The agent at play: `act` takes one observation and returns an action."""
 
-    def __init__(self, network: ActorCritic, seed: int | None = None) -> None:
+    def __init__(self, network: ActorCritic, seed: int | None = None, spaces: Any = None) -> None:
         self.network, self.rng = network, np.random.default_rng(seed)
+        self.spaces = spaces or {"observation": [4, *network.mean_frame.shape]}
 
     def reset(self) -> None:
         """Call at the start of a game. This agent remembers nothing, so there is nothing to do."""
 
     @torch.no_grad()
     def act(self, observation: np.ndarray) -> int:
-        frames = harness.as_frames(observation, (4, *self.network.mean_frame.shape))
+        frames = harness.as_input(observation, self.spaces)
         logits, _ = self.network(torch.from_numpy(frames))
-        return int(sample_action(logits, self.rng)[0])
+        return int(sample_action(logits, self.rng)[0] + self.spaces.get("start", 0))
 
 
 def load_policy(path: str | Path, seed: int | None = None) -> Policy:
     checkpoint = harness.load_checkpoint(path, SCRIPT)
-    network = ActorCritic(checkpoint["spaces"]["actions"], checkpoint["config"]["network"])
+    spaces = checkpoint["spaces"]
+    network = ActorCritic(spaces["actions"], checkpoint["config"]["network"], spaces)
     harness.restore(network, checkpoint, "model")
-    return Policy(network, seed)
+    return Policy(network, seed, spaces)
 
 
 def evaluate(
     network: ActorCritic, game: Envs, args: argparse.Namespace, run: harness.Run | None = None
 ) -> list[Episode]:
-    return harness.play_episodes(lambda seed: Policy(network, seed), game, args, run)
+    return harness.play_episodes(lambda seed: Policy(network, seed, game.spaces), game, args, run)
 
 
 def play(args: argparse.Namespace) -> None:
     network = load_policy(args.eval).network.to(pick_device(args.device))
     with harness.Playback(args) as playback:
-        episodes = evaluate(network, playback.start(build_envs(args, training=False)), args)
+        game = playback.start(build_envs(args, playback.unless_atari, training=False))
+        episodes = evaluate(network, game, args)
     harness.print_scores(args.env, episodes)
 
 

@@ -38,7 +38,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from common.envs import GymBatch, MakeEnv, as_batch_of_one, to_bounds
+from common.envs import GymBatch, MakeEnv, to_bounds
 from common.flags import FlagParser, fraction, in_notebook, non_negative, positive, positive_count
 from common.machine import cpu_count
 from common.shared_adam import Adams, SharedAdam
@@ -348,7 +348,8 @@ def work(
     """What each worker process runs. The parent keeps the books, and says when to stop."""
     with closing(build_envs(args, harness.env_maker(args, parent.make_env))) as envs:
         agent, step = Agent(shared, optimizers), torch.tensor(parent.step)
-        harness.report_to(parent, learn(args, envs, agent, parent.seed, step, parent.rank), step)
+        reports = harness.learn_on(learn, args, envs, agent, parent.seed, step, parent.rank)
+        harness.report_to(parent, reports, step)
 
 
 def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
@@ -383,7 +384,7 @@ class Policy:
 
     @torch.no_grad()
     def act(self, observation: np.ndarray) -> np.ndarray:
-        seen = torch.from_numpy(as_batch_of_one(observation, self.spaces))
+        seen = torch.from_numpy(harness.as_input(observation, self.spaces))
         mean, _, _, self.memory = self.network(seen, self.memory)
         return to_bounds(mean.numpy(), self.spaces)[0, ...]  # an array even if 0-d
 

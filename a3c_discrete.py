@@ -20,6 +20,7 @@ As one file: python tools/bundle.py a3c_discrete.py --bare -o my_a3c.py
 
 import argparse
 import copy
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -32,12 +33,12 @@ import common.startup  # noqa: F401
 # isort: split
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete
 from scipy.signal import lfilter
 from torch import Tensor, nn
 
 from common.atari import AtariBatch
-from common.envs import GymBatch, MakeEnv, as_batch_of_one
+from common.discrete_envs import LAYOUTS, DiscreteBatch
+from common.envs import MakeEnv
 from common.flags import (
     FlagParser,
     count,
@@ -50,10 +51,12 @@ from common.flags import (
 )
 from common.ids import atari_game
 from common.machine import cpu_count
+from common.normalizer import Normalizer
 from common.shared_adam import SharedAdam
 from common.step import Envs, Episode, Report
 
 SCRIPT = "a3c_discrete"
+Batch = AtariBatch | DiscreteBatch
 SCREENS: dict[str, dict[str, Any]] = {
     "deep": {"size": 80, "stack": 1, "crop": True},
     "small": {"size": 42, "stack": 4},
@@ -81,11 +84,16 @@ PRESETS: dict[str, dict[str, Any]] = {
         "eval_every": 0,
     },
 }
+PRESETS["general"] = PRESETS["fast"] | {  # what "fast" means on any task but Atari
+    "entropy_loss_coefficient": 0.003,
+    "total_steps": 1_500_000,
+}
 
 
 def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Namespace:
     parser.set_defaults(env="Breakout-v4", preset="classic", total_steps=40_000_000)
-    PRESETS["fast"].setdefault("processes", cpu_count())  # a worker on every core
+    for preset in PRESETS["fast"], PRESETS["general"]:
+        preset.setdefault("processes", cpu_count())  # a worker on every core
     switch = argparse.BooleanOptionalAction
     # fmt: off
     add = parser.add_argument_group("A3C").add_argument
@@ -99,6 +107,9 @@ def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Name
     add("--critic-loss-coefficient", type=non_negative, default=0.5, help="times (R - V)^2 / 2")
     add("--entropy-loss-coefficient", type=non_negative, default=0.01, help="times the entropy")
     add("--entropy-halved-at", type=count, default=0, help="step at which it has halved; 0 never")
+    add = parser.add_argument_group("tasks other than Atari").add_argument
+    add("--normalize", action=switch, default=True, help="rescale observations and rewards")
+    add("--image-layout", choices=LAYOUTS, default="auto", help="flat gets no convolutions")
     add = parser.add_argument_group("shared Adam").add_argument
     add("--lr", type=positive, default=1e-4, help="learning rate")
     add("--anneal-lr", action=switch, default=False, help="lower it to 0 at --total-steps")
@@ -108,6 +119,8 @@ def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Name
     add("--optimizer-eps", type=positive, default=1e-8, help="added to Adam's denominator")
     add("--max-grad-norm", type=positive, default=40.0, help="clips the gradient's norm")
     # fmt: on
+    if not atari_game(parser.parse(argv).env):
+        parser.presets = PRESETS | {"fast": PRESETS["general"]}
     return parser.parse(argv)
 
 
@@ -122,24 +135,22 @@ def deep_encoder() -> tuple[nn.Sequential, int]:
     ), 800  # fmt: skip
 
 
-def dense_encoder(inputs: int) -> tuple[nn.Sequential, int]:
-    """For any task but Atari."""
-    return nn.Sequential(
-        nn.Linear(inputs, 128), nn.ReLU(),
-        nn.Linear(128, 128), nn.LayerNorm(128), nn.ReLU(),
-    ), 128  # fmt: skip
-
-
 class ActorCritic(nn.Module):
     """An observation and the memory so far, to the policy's logits, a value and the new memory."""
 
     mean_frame: Tensor
 
-    def __init__(self, shape: Sequence[int], num_actions: int, network: str = "deep") -> None:
+    def __init__(
+        self, shape: Sequence[int], num_actions: int, network: str = "deep", images: Any = ()
+    ) -> None:
         super().__init__()
         self.pixels = len(shape) == 3  # Atari frames rather than a vector
         self.kind, self.memory_size = network, MEMORY_SIZE[network]
-        self.encoder, features = ENCODERS[network]() if self.pixels else dense_encoder(shape[0])
+        if self.pixels:
+            self.encoder, features = ENCODERS[network]()
+        else:
+            self.normalizer = Normalizer(shape[0], images)
+            self.encoder, features = general_encoder(shape[0], images)
         self.gru = nn.GRUCell(features, self.memory_size)
         self.skip = SKIP_CONNECTIONS.get(network)  # "deep" has none: its heads read the GRU alone
         head_inputs = features + self.memory_size if network == "motion" else self.memory_size
@@ -157,7 +168,7 @@ class ActorCritic(nn.Module):
         if self.pixels:  # (N, stack, H, W) uint8
             observation = (observation - self.mean_frame).div_(self.scale)
             observation = observation.contiguous(memory_format=torch.channels_last)
-        features = self.encoder(observation)
+        features = self.encoder(observation if self.pixels else self.normalizer(observation))
         memory = self.gru(features, memory)  # (N, memory_size)
         hidden = self.skip(features, memory) if self.skip else memory
         return self.actor(hidden), self.critic(hidden).squeeze(1), memory  # (N, A), (N,)
@@ -172,7 +183,7 @@ class Rollout(NamedTuple):
     logits: Tensor  # (T, N, A) still attached to the graph, back through time
     values: Tensor  # (T, N) likewise
     actions: Tensor  # (T, N)
-    rewards: Tensor  # (T, N) clipped on Atari
+    rewards: Tensor  # (T, N) clipped on Atari, and elsewhere scaled
     masks: Tensor  # (T, N) 0 where an episode ended, or under --life-ends-return a life
     cut_values: Tensor  # (T, N) V of the final observation of a truncated episode, else 0
     last_value: Tensor  # (N,) V of the observation that follows the rollout
@@ -185,7 +196,7 @@ def sample_action(logits: Tensor, rng: np.random.Generator) -> np.ndarray:
 
 def collect_rollout(
     network: ActorCritic,
-    envs: AtariBatch | GymBatch,
+    envs: Batch,
     observation: np.ndarray,
     memory: Tensor,
     args: argparse.Namespace,
@@ -205,7 +216,11 @@ def collect_rollout(
             cut_value[result.truncated] = final_value
         if result.restarted.any():  # a new episode starts with a memory of zeros
             memory = memory * torch.from_numpy(~result.restarted).unsqueeze(1)
-        reward = result.reward.clip(-1, 1) if network.pixels else result.reward
+        if network.pixels:
+            reward = result.reward.clip(-1, 1)
+        else:
+            network.normalizer.see(result)
+            reward = network.normalizer.scaled(result.reward)
         ended = (result.restarted | result.terminal) if args.life_ends_return else result.restarted
         record["logits"].append(logits)
         record["values"].append(value)
@@ -293,11 +308,7 @@ def update(
 
 
 def learn(
-    args: argparse.Namespace,
-    envs: AtariBatch | GymBatch,
-    agent: Agent,
-    seed: int,
-    step: int | Tensor = 0,
+    args: argparse.Namespace, envs: Batch, agent: Agent, seed: int, step: int | Tensor = 0
 ) -> Iterator[Report]:
     """One worker's loop: copy the shared weights, play, learn, for ever. Yields each update.
 
@@ -305,6 +316,8 @@ def learn(
     """
     shared, optimizer = agent
     local, rng = copy.deepcopy(shared), np.random.default_rng(seed)
+    if not local.pixels:
+        local.normalizer = shared.normalizer  # every worker adds to the same statistics
     observation = envs.reset(seed)
     memory = torch.zeros(len(observation), local.memory_size)
     rollout_steps = len(observation) * args.num_steps
@@ -323,28 +336,66 @@ def learn(
 
 def build_envs(
     args: argparse.Namespace, make_env: MakeEnv | None = None, training: bool = True
-) -> AtariBatch | GymBatch:
+) -> Batch:
     """`make_env` stands in for --env. Without `training`, one copy to evaluate on."""
     num_envs = args.num_envs if training else 1
-    kwargs, limit = args.env_kwargs, args.max_episode_steps
+    options = {"env_kwargs": args.env_kwargs, "max_episode_steps": args.max_episode_steps}
     if make_env or not atari_game(args.env):
-        return GymBatch(args.env, num_envs, Discrete, make_env, kwargs, limit, training)
-    options: dict[str, Any] = SCREENS[args.network] | {"env_kwargs": kwargs, "threads": 1}
-    options |= {"max_episode_steps": limit or 10_000, "life_is_terminal": args.life_ends_return}
+        options |= {"make_env": make_env, "training": training}
+        return DiscreteBatch(args.env, num_envs, args.image_layout, **options)
+    options |= SCREENS[args.network] | {"max_episode_steps": args.max_episode_steps or 10_000}
+    options |= {"threads": 1, "life_is_terminal": args.life_ends_return}
     return AtariBatch(args.env, num_envs, **options)
 
 
-def build_agent(
-    args: argparse.Namespace, envs: AtariBatch | GymBatch, seed: int, step: int = 0
-) -> Agent:
+def build_agent(args: argparse.Namespace, envs: Batch, seed: int, step: int = 0) -> Agent:
     torch.set_num_threads(1)  # the cores are for the workers
     torch.manual_seed(seed)
-    shared = ActorCritic(envs.spaces["observation"], envs.spaces["actions"], args.network)
+    shape, images = envs.spaces["observation"], envs.spaces.get("images", ())
+    shared = ActorCritic(shape, envs.num_actions, args.network, images)
+    if not shared.pixels and args.normalize:
+        shared.normalizer.gamma = args.gamma
     if isinstance(envs, AtariBatch) and args.network != "deep" and step == 0:
         shared.mean_frame.copy_(torch.from_numpy(envs.mean_frame(seed)))
     shared.share_memory()
     optimizer = SharedAdam(shared.parameters(), (args.beta1, args.beta2), args.optimizer_eps)
     return Agent(shared, optimizer)
+
+
+# ---- For any task but Atari ----
+
+
+class Convolutions(nn.Module):
+    """Turns each (H, W, C) image that the observation starts with into features. The rest stays."""
+
+    def __init__(self, size: int, images: Sequence[Sequence[int]]) -> None:
+        super().__init__()
+        self.images, self.stacks = images, nn.ModuleList()
+        self.features = size - sum(map(math.prod, images))
+        self.sizes = [*map(math.prod, images), self.features]
+        for height, width, channels in images:
+            stride = min(math.ceil(max(height, width) / 16), height, width)
+            layers = nn.Sequential(nn.Conv2d(channels, 16, stride + 2, stride, 1), nn.ReLU())
+            blank = torch.zeros(channels, height, width)
+            while max((maps := layers(blank)).shape[1:]) > 10:  # halve them until they are small
+                layers.extend([nn.Conv2d(len(maps), 32, 3, stride=2, padding=1), nn.ReLU()])
+            self.stacks.append(layers)
+            self.features += maps.numel()
+
+    def forward(self, observation: Tensor) -> Tensor:  # (N, size) to (N, features)
+        parts = list(observation.split(self.sizes, dim=1))
+        for i, layers in enumerate(self.stacks):
+            parts[i] = layers(parts[i].unflatten(1, self.images[i]).permute(0, 3, 1, 2)).flatten(1)
+        return torch.cat(parts, dim=1)
+
+
+def general_encoder(size: int, images: Sequence[Sequence[int]]) -> tuple[nn.Sequential, int]:
+    convolutions = Convolutions(size, images)
+    dense = nn.Sequential(
+        nn.Linear(convolutions.features, 128), nn.ReLU(),
+        nn.Linear(128, 128), nn.LayerNorm(128), nn.ReLU(),
+    )  # fmt: skip
+    return nn.Sequential(convolutions, dense) if images else dense, 128
 
 
 # ---- What only makes it quicker: smaller encoders and skip connections ----
@@ -398,28 +449,24 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return parse_flags(parser, argv)
 
 
-def unless_atari(args: argparse.Namespace, make_env: MakeEnv) -> MakeEnv | None:
-    """The harness makes and checks every environment but Atari, which has its own emulator."""
-    return None if atari_game(args.env) else make_env
-
-
 def work(
     parent: harness.Parent, args: argparse.Namespace, shared: ActorCritic, optimizer: SharedAdam
 ) -> None:
     """What each worker process runs. The parent keeps the books, and says when to stop."""
-    make_env = unless_atari(args, harness.env_maker(args, parent.make_env))
+    make_env = None if atari_game(args.env) else harness.env_maker(args, parent.make_env)
     with closing(build_envs(args, make_env)) as envs:
         agent, step = Agent(shared, optimizer), torch.tensor(parent.step)
-        harness.report_to(parent, learn(args, envs, agent, parent.seed, step), step)
+        reports = harness.learn_on(learn, args, envs, agent, parent.seed, step)
+        harness.report_to(parent, reports, step)
 
 
 def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
     """Train until a stopping flag says otherwise, and return the run folder."""
-    with harness.Run(args, make_env) as run:
+    with harness.Run(args, make_env, parse_args) as run:
         if run.complete:
             return run.folder
         args = run.args
-        env = run.own(build_envs(args, unless_atari(args, run.make_env), training=False))
+        env = run.own(build_envs(args, run.unless_atari, training=False))
         harness.check_workers(run, make_env)
         agent = build_agent(args, env, run.seed, run.step)
         if not args.eval_every:
@@ -447,18 +494,15 @@ class Policy:
 
     @torch.no_grad()
     def act(self, observation: np.ndarray) -> int:
-        if self.network.pixels:
-            batch = harness.as_frames(observation, self.spaces["observation"])
-        else:
-            batch = as_batch_of_one(observation, self.spaces)
+        batch = harness.as_input(observation, self.spaces)
         logits, _, self.memory = self.network(torch.from_numpy(batch), self.memory)
         return int(sample_action(logits, self.rng)[0] + self.spaces.get("start", 0))
 
 
 def load_policy(path: str | Path, seed: int | None = None) -> Policy:
     checkpoint = harness.load_checkpoint(path, SCRIPT)
-    spaces = checkpoint["spaces"]
-    network = ActorCritic(spaces["observation"], spaces["actions"], checkpoint["config"]["network"])
+    spaces, name = checkpoint["spaces"], checkpoint["config"]["network"]
+    network = ActorCritic(spaces["observation"], spaces["actions"], name, spaces.get("images", ()))
     harness.restore(network, checkpoint, "model")
     return Policy(network, spaces, seed)
 
@@ -472,9 +516,7 @@ def evaluate(
 def play(args: argparse.Namespace) -> None:
     network = load_policy(args.eval).network
     with harness.Playback(args) as playback:
-        env = playback.start(
-            build_envs(args, unless_atari(args, playback.make_env), training=False)
-        )
+        env = playback.start(build_envs(args, playback.unless_atari, training=False))
         episodes = evaluate(network, env, args)
     harness.print_scores(args.env, episodes)
 

@@ -38,6 +38,8 @@ import torch
 from torch import Tensor, nn
 
 from common.atari import AtariBatch
+from common.discrete_envs import LAYOUTS, DiscreteBatch
+from common.envs import MakeEnv
 from common.errors import UsageError
 from common.flags import (
     FlagParser,
@@ -49,10 +51,13 @@ from common.flags import (
     positive_count,
 )
 from common.frame_replay import FrameReplay, Transitions
+from common.ids import atari_game
 from common.machine import cpu_count, pick_device, tune_process
+from common.normalizer import Normalizer
 from common.step import Envs, Episode, Report, averaged
 
 SCRIPT = "ddqn_atari"
+Batch = AtariBatch | DiscreteBatch
 FRAME_SIZE = {"nature": 84, "small": 42, "tiny": 42}
 LR_AND_EPS = {"adam": (1e-4, 1e-5), "rmsprop": (1e-4, 1e-5)}  # unless flags say otherwise
 
@@ -75,6 +80,22 @@ PRESETS: dict[str, dict[str, Any]] = {
         "total_steps": 4_000_000,
         "eval_every": 0,
     },
+    "general": {  # for any task but Atari
+        "dueling": True,
+        "num_envs": 16,
+        "n_step": 3,
+        "buffer_size": 100_000,
+        "batch_size": 128,
+        "burnin": 1_000,
+        "train_every": 16,
+        "sync_every": 500,
+        "lr": 1e-3,
+        "lr_halved_at": 100_000,
+        "eps_min": 0.02,
+        "eps_decay_over": 20_000,
+        "total_steps": 400_000,
+        "eval_every": 0,
+    },
 }
 
 
@@ -95,6 +116,9 @@ def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Name
         help="random steps stored before the first update")
     add("--train-every", type=positive_count, default=4, help="steps between updates")
     add("--sync-every", type=positive_count, default=10_000, help="steps between target copies")
+    add = parser.add_argument_group("tasks other than Atari").add_argument
+    add("--normalize", action=switch, default=True, help="rescale observations and rewards")
+    add("--image-layout", choices=LAYOUTS, default="auto", help="flat gets no convolutions")
     add = parser.add_argument_group("exploration").add_argument
     add("--eps-initial", type=fraction, default=1.0, help="epsilon when the warm-up ends")
     add("--eps-min", type=fraction, default=0.1, help="epsilon after a quick linear decay")
@@ -111,6 +135,9 @@ def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Name
     add("--momentum", type=decay_rate, default=0.0, help="RMSprop's momentum")
     add("--centered", action=switch, default=False, help="RMSprop subtracts the squared mean")
     # fmt: on
+    if not atari_game(parser.parse(argv).env):  # the other two presets are made for Atari
+        parser.set_defaults(preset="general")
+        parser.presets = PRESETS | {"fast": PRESETS["general"]}
     args, given = parser.parse(argv), parser.given(argv)  # all settings, and those that were typed
     default_lr, default_eps = LR_AND_EPS[args.optimizer]
     args.lr = args.lr or default_lr
@@ -119,8 +146,6 @@ def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Name
         args.alpha = given.get("beta2", args.alpha)
     elif given.keys() & {"alpha", "momentum", "centered"}:
         raise UsageError("--alpha, --momentum and --centered need --optimizer rmsprop")
-    if args.burnin > args.buffer_size:
-        raise UsageError(f"--warmup {args.burnin} must fit in --buffer-size {args.buffer_size}")
     return args
 
 
@@ -144,26 +169,35 @@ def init_orthogonal(module: nn.Module, gain: float) -> None:
 
 
 class QNetwork(nn.Module):
-    """Four stacked frames to one value an action."""
+    """Four stacked frames, or the observation that `spaces` describes, to one value an action."""
 
     mean_frame: Tensor
 
-    def __init__(self, num_actions: int, network: str = "nature", dueling: bool = False) -> None:
+    def __init__(
+        self, num_actions: int, network: str = "nature", dueling: bool = False, spaces: Any = None
+    ) -> None:
         super().__init__()
-        self.dueling = dueling
-        self.trunk, features = ENCODERS[network]()
+        self.dueling, self.atari = dueling, not spaces or len(spaces["observation"]) == 3
+        if self.atari:  # the input is (frames - mean_frame) / scale. "nature" has no mean frame
+            self.trunk, features = ENCODERS[network]()
+            self.register_buffer("mean_frame", torch.zeros([FRAME_SIZE[network]] * 2))
+            self.scale = 255.0 if network == "nature" else 16.0
+        else:
+            size, images = spaces["observation"][0], spaces.get("images", ())
+            self.normalizer = Normalizer(size, images)
+            self.trunk, features = general_encoder(size, images)
         # A dueling head has one more output: the state's value, and then each action's advantage.
         self.head = nn.Linear(features, num_actions + 1 if dueling else num_actions)
-        if network == "nature":  # torch's own initialisation shrinks activations at each layer
-            init_orthogonal(self.trunk, gain=math.sqrt(2))
-        init_orthogonal(self.head, gain=1.0 if network == "nature" else 0.01)
-        # The input is (frames - mean_frame) / scale. Only the small encoders have a mean frame.
-        self.register_buffer("mean_frame", torch.zeros(FRAME_SIZE[network], FRAME_SIZE[network]))
-        self.scale = 255.0 if network == "nature" else 16.0
+        if nature := self.atari and network == "nature":
+            init_orthogonal(self.trunk, gain=math.sqrt(2))  # torch's own shrinks the activations
+        init_orthogonal(self.head, gain=1.0 if nature else 0.01)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # quicker on a CPU
 
-    def forward(self, frames: Tensor) -> Tensor:  # (N, 4, H, W) uint8
-        output = self.head(self.trunk(scaled_pixels(frames, self.mean_frame, self.scale)))
+    def forward(self, frames: Tensor) -> Tensor:  # (N, 4, H, W) uint8, or (N, size)
+        if self.atari:
+            output = self.head(self.trunk(scaled_pixels(frames, self.mean_frame, self.scale)))
+        else:
+            output = self.head(self.trunk(self.normalizer(frames)))
         if not self.dueling:
             return output  # (N, A)
         value, advantage = output[:, :1], output[:, 1:]
@@ -242,7 +276,7 @@ def update(
     double: bool = True,
 ) -> dict[str, float]:
     """One gradient step on the Huber loss between Q(s, a) and its target."""
-    tensor = functools.partial(torch.as_tensor, device=online.mean_frame.device)
+    tensor = functools.partial(torch.as_tensor, device=next(online.parameters()).device)
     frames, next_frames = tensor(batch.observation), tensor(batch.next_observation)  # (B, 4, H, W)
     action, rewards = tensor(batch.action), tensor(batch.rewards)  # (B,), (B, n)
     steps, terminal = tensor(batch.steps), tensor(batch.terminal)  # (B,)
@@ -260,29 +294,34 @@ def update(
 
 
 def learn(
-    args: argparse.Namespace, games: AtariBatch, agent: Agent, seed: int, step: int = 0
+    args: argparse.Namespace, games: Batch, agent: Agent, seed: int, step: int = 0
 ) -> Iterator[Report]:
     """Act, learn and store, for ever. Yields after each step of the N games."""
     online, target, optimizer = agent
     rng, num_envs = np.random.default_rng(seed), games.num_envs
-    replay = FrameReplay(args.buffer_size, num_envs, games.spaces["observation"], args.n_step)
     quick_fall = args.eps_min, args.eps_decay_over
     slow_fall = min(args.eps_final, args.eps_min), args.eps_final_over
     frames = games.reset(seed)
+    replay = FrameReplay(args.buffer_size, num_envs, frames.shape[1:], args.n_step, frames.dtype)
     while True:
         epsilon = epsilon_at(step, args.burnin, args.eps_initial, quick_fall, slow_fall)
         action = epsilon_greedy(online, frames, epsilon, rng)
-        games.send(action)  # the games play on their own threads while the network learns
+        games.send(action + games.spaces.get("start", 0))  # Atari plays on while the network learns
 
         losses = []
         if len(replay) >= max(args.burnin, 1):  # not `step`, which need not start at 0
             optimizer.param_groups[0]["lr"] = falling(args.lr, step, args.lr_halved_at)
             for _ in range(times_due(args.train_every, step, num_envs)):
                 batch = replay.sample(args.batch_size, rng)
+                if not online.atari:  # scaled here and not when stored, since the scale moves
+                    batch = batch._replace(rewards=online.normalizer.scaled(batch.rewards))
                 losses.append(update(online, target, optimizer, batch, args.gamma, args.double))
 
         result = games.receive()
-        replay.add(frames, action, np.sign(result.reward), result)  # rewards clipped to -1, 0, 1
+        reward = np.sign(result.reward) if online.atari else result.reward  # clipped to -1, 0, 1
+        replay.add(frames, action, reward, result)
+        if not online.atari:
+            online.normalizer.see(result)
         frames = result.observation
         step += num_envs
         if times_due(args.sync_every, step, num_envs):
@@ -290,15 +329,17 @@ def learn(
         yield Report(num_envs, result.episodes, {"epsilon": epsilon, **averaged(losses)})
 
 
-def build_envs(args: argparse.Namespace, training: bool = True) -> AtariBatch:
-    return AtariBatch(
-        args.env,
-        num_envs=args.num_envs if training else 1,
-        size=FRAME_SIZE[args.network],
-        threads=thread_count(args.network),
-        env_kwargs=args.env_kwargs,
-        max_episode_steps=args.max_episode_steps,
-    )
+def build_envs(
+    args: argparse.Namespace, make_env: MakeEnv | None = None, training: bool = True
+) -> Batch:
+    """`make_env` stands in for --env. Without `training`, one copy to evaluate on."""
+    num_envs = args.num_envs if training else 1
+    options = {"env_kwargs": args.env_kwargs, "max_episode_steps": args.max_episode_steps}
+    if make_env or not atari_game(args.env):
+        options |= {"make_env": make_env, "training": training}
+        return DiscreteBatch(args.env, num_envs, args.image_layout, **options)
+    size, threads = FRAME_SIZE[args.network], thread_count(args.network)
+    return AtariBatch(args.env, num_envs, size, threads=threads, **options)
 
 
 def make_optimizer(network: QNetwork, args: argparse.Namespace) -> torch.optim.Optimizer:
@@ -311,13 +352,55 @@ def make_optimizer(network: QNetwork, args: argparse.Namespace) -> torch.optim.O
     )
 
 
-def build_agent(args: argparse.Namespace, games: AtariBatch, seed: int, step: int = 0) -> Agent:
-    tune_process(thread_count(args.network))
+def build_agent(args: argparse.Namespace, games: Batch, seed: int, step: int = 0) -> Agent:
+    if args.burnin > args.buffer_size:
+        raise UsageError(f"--warmup {args.burnin} must fit in --buffer-size {args.buffer_size}")
+    tune_process(thread_count(args.network) if isinstance(games, AtariBatch) else 1)
     torch.manual_seed(seed)
-    online = QNetwork(games.num_actions, args.network, args.dueling).to(pick_device(args.device))
-    if args.network != "nature" and step == 0:  # later it comes with the saved weights
-        online.mean_frame.copy_(torch.from_numpy(games.mean_frame(seed)))
-    return Agent(online, copy.deepcopy(online), make_optimizer(online, args))
+    online = QNetwork(games.num_actions, args.network, args.dueling, games.spaces)
+    if isinstance(games, AtariBatch) and args.network != "nature" and step == 0:
+        online.mean_frame.copy_(torch.from_numpy(games.mean_frame(seed)))  # later it is loaded
+    target = copy.deepcopy(online.to(pick_device(args.device)))
+    if not online.atari:
+        online.normalizer.gamma = args.gamma if args.normalize else None
+        target.normalizer = online.normalizer  # both must read an observation alike
+    return Agent(online, target, make_optimizer(online, args))
+
+
+# ---- For any task but Atari ----
+
+
+class Convolutions(nn.Module):
+    """Turns each (H, W, C) image that the observation starts with into features. The rest stays."""
+
+    def __init__(self, size: int, images: Sequence[Sequence[int]]) -> None:
+        super().__init__()
+        self.images, self.stacks = images, nn.ModuleList()
+        self.features = size - sum(map(math.prod, images))
+        self.sizes = [*map(math.prod, images), self.features]
+        for height, width, channels in images:
+            stride = min(math.ceil(max(height, width) / 16), height, width)
+            layers = nn.Sequential(nn.Conv2d(channels, 16, stride + 2, stride, 1), nn.ReLU())
+            blank = torch.zeros(channels, height, width)
+            while max((maps := layers(blank)).shape[1:]) > 10:  # halve them until they are small
+                layers.extend([nn.Conv2d(len(maps), 32, 3, stride=2, padding=1), nn.ReLU()])
+            self.stacks.append(layers)
+            self.features += maps.numel()
+
+    def forward(self, observation: Tensor) -> Tensor:  # (N, size) to (N, features)
+        parts = list(observation.split(self.sizes, dim=1))
+        for i, layers in enumerate(self.stacks):
+            parts[i] = layers(parts[i].unflatten(1, self.images[i]).permute(0, 3, 1, 2)).flatten(1)
+        return torch.cat(parts, dim=1)
+
+
+def general_encoder(size: int, images: Sequence[Sequence[int]]) -> tuple[nn.Sequential, int]:
+    convolutions = Convolutions(size, images)
+    dense = nn.Sequential(
+        nn.Linear(convolutions.features, 128), nn.ReLU(),
+        nn.Linear(128, 128), nn.LayerNorm(128), nn.ReLU(),
+    )  # fmt: skip
+    return nn.Sequential(convolutions, dense) if images else dense, 128
 
 
 # ---- What only makes it quicker: threads, memory layout and smaller encoders ----
@@ -386,19 +469,21 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return parse_flags(parser, argv)
 
 
-def train(args: argparse.Namespace) -> Path:
+def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
     """Train until a stopping flag says otherwise, and return the run folder."""
-    with harness.Run(args) as run:
+    with harness.Run(args, make_env, parse_args) as run:
         if run.complete:
             return run.folder
-        replay_bytes = FrameReplay.bytes_needed(args.buffer_size, FRAME_SIZE[args.network])
-        run.check_replay(replay_bytes, args.burnin)
-        games = build_envs(args)
-        eval_game = build_envs(args, training=False) if args.eval_every else None
+        args = run.args
+        games = run.own(build_envs(args, run.unless_atari))
+        run.check_replay(harness.replay_bytes(args.buffer_size, games.spaces), args.burnin)
+        if args.eval_every:
+            eval_game = run.own(build_envs(args, run.unless_atari, training=False))
         agent = build_agent(args, games, run.seed, run.step)
         run.start(games, agent)
-        for _ in run.follow(learn(args, games, agent, run.seed, run.step)):
-            if eval_game and run.passed(args.eval_every):
+        reports = harness.learn_on(learn, args, games, agent, run.seed, run.step)
+        for _ in run.follow(reports):
+            if run.passed(args.eval_every):
                 run.record_evaluation(evaluate(agent.online, eval_game, args, run), agent.online)
     return run.folder
 
@@ -407,37 +492,40 @@ EVALUATION_EPSILON = 0.001
 
 
 class Policy:
-    """The agent at play: `act` takes one (4, H, W) stack of frames and returns an action."""
+    """The agent at play: `act` takes one observation and returns an action."""
 
-    def __init__(self, network: QNetwork, seed: int | None = None) -> None:
+    def __init__(self, network: QNetwork, seed: int | None = None, spaces: Any = None) -> None:
         self.network, self.rng = network, np.random.default_rng(seed)
+        self.spaces = spaces or {"observation": [4, *network.mean_frame.shape]}
 
     def reset(self) -> None:
         """Call at the start of a game. This agent remembers nothing, so there is nothing to do."""
 
     def act(self, observation: np.ndarray) -> int:
-        frames = harness.as_frames(observation, (4, *self.network.mean_frame.shape))
-        return int(epsilon_greedy(self.network, frames, EVALUATION_EPSILON, self.rng)[0])
+        frames = harness.as_input(observation, self.spaces)
+        action = epsilon_greedy(self.network, frames, EVALUATION_EPSILON, self.rng)
+        return int(action[0] + self.spaces.get("start", 0))
 
 
 def load_policy(path: str | Path, seed: int | None = None) -> Policy:
     checkpoint = harness.load_checkpoint(path, SCRIPT)
-    config = checkpoint["config"]
-    network = QNetwork(checkpoint["spaces"]["actions"], config["network"], config["dueling"])
+    config, spaces = checkpoint["config"], checkpoint["spaces"]
+    network = QNetwork(spaces["actions"], config["network"], config["dueling"], spaces)
     harness.restore(network, checkpoint, "model")
-    return Policy(network, seed)
+    return Policy(network, seed, spaces)
 
 
 def evaluate(
     network: QNetwork, game: Envs, args: argparse.Namespace, run: harness.Run | None = None
 ) -> list[Episode]:
-    return harness.play_episodes(lambda seed: Policy(network, seed), game, args, run)
+    return harness.play_episodes(lambda seed: Policy(network, seed, game.spaces), game, args, run)
 
 
 def play(args: argparse.Namespace) -> None:
     network = load_policy(args.eval).network.to(pick_device(args.device))
     with harness.Playback(args) as playback:
-        episodes = evaluate(network, playback.start(build_envs(args, training=False)), args)
+        game = playback.start(build_envs(args, playback.unless_atari, training=False))
+        episodes = evaluate(network, game, args)
     harness.print_scores(args.env, episodes)
 
 

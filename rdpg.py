@@ -11,7 +11,8 @@ an LSTM, and both are trained through time on replayed stretches of episodes:
 
 Unlike the paper, it learns from short windows unless told `--trajectory-length 0`, updates as it
 plays, uses the Huber loss, and has a skip connection round each LSTM. The default, `--preset fast`,
-also scales the rewards, anneals the learning rates and penalises an actor whose tanh saturates.
+also normalises observations, scales rewards, anneals the learning rates and penalises an actor
+whose tanh saturates.
 
 Shapes: T steps in a window, its context included, B windows in a batch, A action dimensions.
 
@@ -34,7 +35,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from common.envs import GymBatch, MakeEnv, WithoutVelocities, as_batch_of_one, has_bounds, to_bounds
+from common.envs import GymBatch, MakeEnv, WithoutVelocities, has_bounds, to_bounds
 from common.episode_replay import EpisodeReplay, Sequences
 from common.errors import UsageError
 from common.flags import (
@@ -47,6 +48,7 @@ from common.flags import (
     positive_count,
 )
 from common.machine import pick_device, tune_process
+from common.normalizer import Normalizer
 from common.step import Envs, Episode, Report
 
 SCRIPT = "rdpg"
@@ -58,6 +60,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "memory": "actor",
         "lstm_size": 50,
         "gamma": 0.99,
+        "normalize": False,
         "reward_scale": 1.0,
         "action_penalty": 0.0,
         "critic_lr": 1e-3,
@@ -86,6 +89,7 @@ def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Name
     add("--memory", choices=["both", "actor", "none"], default="both", help="who has an LSTM")
     add("--lstm-size", type=positive_count, default=64, help="units in each LSTM")
     add("--gamma", "--discount", type=fraction, default=0.95, help="discount")
+    add("--normalize", action=switch, default=True, help="standardise the observations")
     add("--reward-scale", type=positive, default=0.1, help="multiplies rewards, for learning only")
     add("--action-penalty", type=non_negative, default=0.01, help="on tanh inputs beyond +-1.5")
     add("--critic-lr", "--rate", type=positive, default=3e-3, help="the critic's learning rate")
@@ -120,6 +124,7 @@ class History(nn.Module):
     def __init__(self, observation_size: int, action_size: int, lstm_size: int) -> None:
         super().__init__()
         inputs = observation_size + action_size if lstm_size else observation_size
+        self.normalizer = Normalizer(observation_size)
         self.embed = nn.Linear(inputs, 32)
         self.lstm = nn.LSTM(32, lstm_size) if lstm_size else None
         self.size = 32 + lstm_size
@@ -127,6 +132,7 @@ class History(nn.Module):
     def forward(
         self, observations: Tensor, previous_actions: Tensor, state: State = None
     ) -> tuple[Tensor, State]:
+        observations = self.normalizer(observations)
         if self.lstm is None:  # without the previous action, which would leak history
             return self.embed(observations).relu(), None
         present = self.embed(torch.cat([observations, previous_actions], dim=-1)).relu()
@@ -297,6 +303,7 @@ def learn(
 
         result = env.step(to_bounds(action, env.spaces))
         replay.add(observation, action, result)
+        agent.actor.history.normalizer.see(result)
         observation, new_episode = result.observation, result.restarted[0]
         step += 1
 
@@ -322,6 +329,7 @@ def make_agent(observation_size: int, action_size: int, args: argparse.Namespace
     target_actor, target_critic = copy.deepcopy(actor), copy.deepcopy(critic)
     device = pick_device(args.device)
     for network in actor, critic, target_actor, target_critic:
+        network.history.normalizer = actor.history.normalizer  # all must read an observation alike
         network.to(device)
     actor_optimizer = torch.optim.Adam(actor.parameters(), args.actor_lr, fused=True)
     critic_optimizer = torch.optim.Adam(critic.parameters(), args.critic_lr, fused=True)
@@ -333,7 +341,9 @@ def build_agent(args: argparse.Namespace, env: Envs, seed: int) -> Agent:
         raise UsageError(f"{args.env} has unbounded actions. Bound them, or use a3c_continuous.py")
     tune_process(threads=1)  # these networks are too small to gain from more
     torch.manual_seed(seed)
-    return make_agent(env.spaces["observation"][0], env.spaces["actions"], args)
+    agent = make_agent(env.spaces["observation"][0], env.spaces["actions"], args)
+    agent.actor.history.normalizer.gamma = args.gamma if args.normalize else None
+    return agent
 
 
 # ---- Running it: run folder, checkpoints, evaluation and video. The algorithm ends above. ----
@@ -344,6 +354,9 @@ from common import harness  # noqa: E402
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = harness.Parser(SCRIPT, __doc__, PRESETS)
     parser.set_defaults(save_every=5_000, eval_every=5_000)
+    explained = "steps that only the critic learns for; if not given, what a new one needs"
+    add = parser.add_argument_group("with --init-from").add_argument
+    add("--critic-warmup", type=count, default=0, help=explained)
     return parse_flags(parser, argv)
 
 
@@ -360,7 +373,7 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
         run.check_replay(EpisodeReplay.bytes_needed(args.buffer_size, *sizes), args.warmup)
         agent = build_agent(args, env, run.seed)
         run.start(env, agent)
-        for _ in run.follow(learn(args, env, agent, run.seed, run.step)):
+        for _ in run.follow(harness.learn_on(learn, args, env, agent, run.seed, run.step)):
             if run.passed(args.eval_every):
                 run.record_evaluation(evaluate(agent.actor, eval_env, args, run), agent.actor)
     return run.folder
@@ -383,7 +396,7 @@ class Policy:
         return mu
 
     def act(self, observation: np.ndarray) -> np.ndarray:
-        self.previous_action = self.propose(as_batch_of_one(observation, self.spaces))
+        self.previous_action = self.propose(harness.as_input(observation, self.spaces))
         return to_bounds(self.previous_action, self.spaces)[0, ...]  # an array even if 0-d
 
 

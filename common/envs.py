@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
@@ -39,17 +40,6 @@ def to_bounds(action: np.ndarray, spaces: dict[str, Any]) -> np.ndarray:
     return np.asarray(scaled.clip(low, high), dtype=spaces["dtype"])
 
 
-def as_batch_of_one(observation: Any, spaces: dict[str, Any]) -> np.ndarray:
-    """An observation from the user's own program, as a network takes it."""
-    flat = np.array(observation, dtype=np.float32).reshape(1, -1)
-    if [flat.size] != spaces["observation"]:
-        raise ValueError(
-            f"the policy takes {spaces['observation'][0]} numbers, not {flat.size}. As in "
-            "training, apply gymnasium.spaces.flatten, and remove velocities if they were hidden"
-        )
-    return flat
-
-
 def position_entries(env: gym.Env) -> np.ndarray:
     """Which entries of the flattened observation are not velocities."""
     built_in = type(env.unwrapped).__module__.startswith("gymnasium.")
@@ -57,6 +47,24 @@ def position_entries(env: gym.Env) -> np.ndarray:
         raise UsageError(f"--hide-velocity knows only these tasks: {', '.join(VELOCITIES)}")
     entries = np.arange(gym.spaces.flatdim(env.observation_space))
     return np.delete(entries, VELOCITIES[env.spec.name])
+
+
+def parts_of(space: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], gym.Space]:
+    """The spaces within any Dict or Tuple, in the order of flattening, by the keys to each."""
+    if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        return {path: space}
+    entries = space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space)
+    return {k: part for key, entry in entries for k, part in parts_of(entry, (*path, key)).items()}
+
+
+def flattenable(space: Any) -> Any:
+    """`space` less the entries of a Dict that have no fixed size. None if nothing is left."""
+    if isinstance(space, gym.spaces.Dict):
+        parts = [(key, flattenable(part)) for key, part in space.items()]
+        return gym.spaces.Dict([(k, part) for k, part in parts if part is not None]) or None
+    with suppress(NotImplementedError):  # as a custom space answers
+        return space if space.is_np_flattenable else None
+    return None
 
 
 def action_facts(space: Any) -> dict[str, Any]:
@@ -93,13 +101,16 @@ class GymBatch:
         if not isinstance(env.action_space, actions):
             self.close()
             raise WrongTask(f"{env_id} has actions {env.action_space}, not {actions.__name__}")
-        self.observation_space = env.observation_space
-        self.size = gym.spaces.flatdim(env.observation_space)
+        self.observation_space = flattenable(env.observation_space)
+        self.size = gym.spaces.flatdim(self.observation_space)
         self.spaces = {"observation": [self.size], **action_facts(env.action_space)}
         own_limit = env.spec.max_episode_steps if env.spec else None
         self.limit = max_episode_steps or own_limit or (None if training else LONGEST_EPISODE)
         action_space = " ".join(str(env.action_space).split())  # a Box may print on several lines
         self.description = f"{env_id}: {self.size} observed numbers, actions {action_space}"
+        for path in parts_of(env.observation_space):
+            if path not in parts_of(self.observation_space):
+                self.description += f"; {'/'.join(map(str, path))} is left out: it does not flatten"
 
     def flat(self, observation: Any) -> np.ndarray:
         if not isinstance(self.observation_space, gym.spaces.Box):

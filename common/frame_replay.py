@@ -1,7 +1,8 @@
-"""A replay memory for Atari that stores each frame once and rebuilds the stacks when sampled."""
+"""A replay memory that stores each frame once, and rebuilds Atari's stacks when sampled."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -12,28 +13,34 @@ from common.step import Step
 class Transitions(NamedTuple):
     """B stretches of play, each n steps long unless a life or a game ended sooner."""
 
-    observation: np.ndarray  # (B, stack, H, W) uint8
+    observation: np.ndarray  # (B, stack, H, W) uint8, or off Atari (B, size)
     action: np.ndarray  # (B,) the first one
     rewards: np.ndarray  # (B, n) zero past the end
     steps: np.ndarray  # (B,) how many of the n were taken
     terminal: np.ndarray  # (B,) there is nothing to bootstrap from
-    next_observation: np.ndarray  # (B, stack, H, W) `steps` later; meaningless where terminal
+    next_observation: np.ndarray  # likewise, `steps` later; meaningless where terminal
 
 
 class FrameReplay:
-    """A ring of rows, one a round of N environments, that holds the last `capacity` transitions."""
+    """A ring of rows, one a round of N environments, that holds the last `capacity` transitions.
 
-    def __init__(self, capacity: int, num_envs: int, shape: list[int], n_step: int = 1) -> None:
-        self.stack, *frame_shape = shape
+    A flat observation is one frame, and is not stacked.
+    """
+
+    def __init__(
+        self, capacity: int, num_envs: int, shape: Sequence, n_step: int = 1, dtype: Any = np.uint8
+    ) -> None:
+        self.stacked = len(shape) > 1
+        self.stack, *frame_shape = shape if self.stacked else [1, *shape]
         self.num_envs, self.n_step = num_envs, n_step
         self.usable_rows = math.ceil(capacity / num_envs)
         # The oldest transition needs the frames before it, and the newest the n after it.
         self.rows = self.usable_rows + self.stack - 1 + n_step
         self.added = 0
         ring = (self.rows, num_envs)
-        self.frames = np.zeros((*ring, *frame_shape), dtype=np.uint8)  # the newest of each stack
+        self.frames = np.zeros((*ring, *frame_shape), dtype=dtype)  # the newest of each stack
         self.depth = np.zeros(ring, dtype=np.int8)  # how many frames of the stack are not padding
-        self.action = np.zeros(ring, dtype=np.uint8)
+        self.action = np.zeros(ring, dtype=np.int32)
         self.reward = np.zeros(ring, dtype=np.float32)
         self.terminal = np.zeros(ring, dtype=bool)
         self.truncated = np.zeros(ring, dtype=bool)
@@ -42,11 +49,14 @@ class FrameReplay:
 
     @staticmethod
     def bytes_needed(capacity: int, frame_size: int) -> int:
-        return capacity * (frame_size**2 + 8)
+        return capacity * (frame_size**2 + 11)
 
     def __len__(self) -> int:
         """How many transitions can be sampled."""
         return self.num_envs * min(max(self.added - self.n_step, 0), self.usable_rows)
+
+    def newest(self, observations: np.ndarray) -> np.ndarray:
+        return observations[:, -1] if self.stacked else observations
 
     def add(
         self, observation: np.ndarray, action: np.ndarray, reward: np.ndarray, step: Step
@@ -56,8 +66,8 @@ class FrameReplay:
         for env in np.flatnonzero(self.truncated[row]):
             del self.final_frames[row, int(env)]
         for env in np.flatnonzero(step.truncated):
-            self.final_frames[row, int(env)] = step.final_observation[env, -1].copy()
-        self.frames[row], self.depth[row] = observation[:, -1], self.next_depth
+            self.final_frames[row, int(env)] = self.newest(step.final_observation)[env].copy()
+        self.frames[row], self.depth[row] = self.newest(observation), self.next_depth
         self.action[row], self.reward[row] = action, reward
         self.terminal[row], self.truncated[row] = step.terminal, step.truncated
         self.next_depth = np.where(step.restarted, 1, np.minimum(self.next_depth + 1, self.stack))
@@ -74,7 +84,7 @@ class FrameReplay:
 
         next_observation = self.stacks(last + 1, env, self.depth[last, env] + 1)
         for i in np.flatnonzero(self.truncated[last, env]):  # the next row is another game's
-            next_observation[i, -1] = self.final_frames[int(last[i]), int(env[i])]
+            self.newest(next_observation)[i] = self.final_frames[int(last[i]), int(env[i])]
         return Transitions(
             self.stacks(first, env, self.depth[first, env]),
             self.action[first, env].astype(np.int64),
@@ -86,6 +96,8 @@ class FrameReplay:
 
     def stacks(self, row: np.ndarray, env: np.ndarray, depth: np.ndarray) -> np.ndarray:
         """The stacks that end at these rows, black before their game's first frame."""
+        if not self.stacked:
+            return self.frames[row % self.rows, env]
         back = np.arange(self.stack - 1, -1, -1)[:, None]
         planes = self.frames[(row - back) % self.rows, env]  # (stack, B, H, W)
         planes[back >= depth] = 0

@@ -14,6 +14,7 @@ ATARI = ["ddqn_atari", "a2c_atari"]
 A3C = ["a3c_discrete", "a3c_continuous"]
 GYM = [*A3C, "rdpg"]
 SCRIPTS = ATARI + GYM
+DISCRETE = SCRIPTS[:3]
 
 # Settings under which each script makes its first update within some 30 steps.
 TINY = {
@@ -33,7 +34,7 @@ def tiny(script, *flags):
 
 def toy(script, **kwargs):
     """Flags for the toy environment, with the kind of action that the script takes."""
-    kwargs = {"actions": "discrete" if script == "a3c_discrete" else "box", **kwargs}
+    kwargs = {"actions": "discrete" if script in DISCRETE else "box", **kwargs}
     return ["--env", "toy_envs:Toy-v0", "--env-kwargs", json.dumps(kwargs)]
 
 

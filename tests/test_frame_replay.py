@@ -1,8 +1,10 @@
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.frame_replay import FrameReplay
+from common.harness.memory import replay_bytes
 from common.step import Step
 
 EVENTS = ["play"] * 5 + ["life", "over", "cut"]
@@ -68,6 +70,40 @@ def test_replay_agrees_with_a_naive_list(capacity, num_envs, n_step, rounds, see
             assert all(right[1:5]), "wrong rewards or steps"
             assert right[5] or got[4], "a wrong next stack"  # nothing follows a terminal step
         assert done < rounds or seen == set(expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8], ids=["vectors", "images"])
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_a_replay_of_flat_observations_agrees_with_a_naive_list(dtype, n_step):
+    rng, histories = np.random.default_rng(0), [[], []]
+    replay = FrameReplay(40, 2, [12], n_step, dtype)
+    observation = rng.uniform(0, 255, (2, 12)).astype(dtype)
+    for _ in range(70):
+        terminal, truncated = rng.integers(6, size=2) == np.array([[0], [1]])
+        final, fresh = rng.uniform(0, 255, (2, 2, 12)).astype(dtype)
+        after = np.where((ended := terminal | truncated)[:, None], fresh, final)
+        action, reward = rng.integers(1000, size=2), rng.integers(-900, 900, 2) / 4
+        step = Step(after, reward, terminal, truncated, ended, final, [])
+        replay.add(observation, action, reward, step)
+        for env, history in enumerate(histories):
+            fields = observation, action, reward, terminal, truncated, final
+            history.append([field[env] for field in fields])
+        observation = after
+    kept = range(50 - n_step, 70 - n_step)
+    expected = {h[t][0].tobytes(): naive_transition(h, t, n_step) for h in histories for t in kept}
+    sampled = list(zip(*replay.sample(600, rng), strict=True))
+    assert {got[0].tobytes() for got in sampled} == set(expected)
+    for got in sampled:
+        right = list(map(np.array_equal, got, expected[got[0].tobytes()]))
+        assert all(right[:5]) and (right[5] or got[4])
+
+
+@pytest.mark.parametrize("spaces", [{"observation": [8]}, {"observation": [99], "bytes": True}])
+def test_the_size_that_is_checked_against_the_ram_is_the_real_one(spaces):
+    dtype = np.uint8 if "bytes" in spaces else np.float32
+    replay = FrameReplay(10_000, 1, spaces["observation"], 1, dtype)
+    held = sum(array.nbytes for array in vars(replay).values() if isinstance(array, np.ndarray))
+    assert replay_bytes(10_000, spaces) == pytest.approx(held, rel=0.001)
 
 
 def test_a_step_costs_one_frame():

@@ -49,9 +49,10 @@ def test_a_pretrained_agent_plays_the_same_in_onnxruntime(script):
     ("script", "flags"),
     [
         ("a3c_discrete", toy("a3c_discrete")),
+        ("a2c_atari", toy("a2c_atari", observations="image")),
         ("rdpg", [*toy("rdpg", actions="matrix"), "--memory", "none"]),
     ],
-    ids=["actions from -1", "a matrix of actions and no memory"],
+    ids=["actions from -1", "an image", "a matrix of actions and no memory"],
 )
 def test_the_graph_gives_the_environments_own_actions(script, flags):
     train(script, "run", *flags)

@@ -19,6 +19,7 @@ OBSERVATIONS = {
 }
 ACTIONS = {
     "discrete": lambda: spaces.Discrete(3, start=-1),
+    "more": lambda: spaces.Discrete(5),
     "box": lambda: spaces.Box(np.float32([0, -5]), np.float32([1, 20])),
     "float64": lambda: spaces.Box(0.1, 0.7, (2,), np.float64),
     "matrix": lambda: spaces.Box(-2, 3, (2, 2)),
@@ -67,6 +68,25 @@ class Toy(gym.Env):
 
     def render(self):
         return np.full((32, 48, 3), 20 * self.time, dtype=np.uint8)
+
+
+class Mission(spaces.Space):
+    """As MiniGrid's, it cannot even say whether it flattens."""
+
+    def sample(self, mask=None):
+        return "open the door"
+
+
+class Showing(Toy):
+    """Shows samples of any space, and keeps the one that started the episode."""
+
+    def __init__(self, space):
+        super().__init__(actions="discrete")
+        self.observation_space = space
+
+    def reset(self, *, seed=None, options=None):
+        self.shown, info = super().reset(seed=seed)
+        return self.shown, info
 
 
 class Counter(gym.Env):

@@ -224,7 +224,7 @@ TRAPS = {
              "self.terminal[window] | self.truncated[window]", "self.truncated[window]",
              "wrong rewards or steps"),
         Trap("the next game's frame after a time limit", "frame_replay::replay_agrees_with_a_naive_list",
-             "next_observation[i, -1] = self.final_frames[int(last[i]), int(env[i])]", "pass",
+             "self.newest(next_observation)[i] = self.final_frames[int(last[i]), int(env[i])]", "pass",
              "a wrong next stack"),
         Trap("stacks cross the write head", "frame_replay::replay_agrees_with_a_naive_list",
              " + self.stack - 1 + n_step", " + n_step",

@@ -199,7 +199,8 @@ def hoisted(parts: Parts, algorithm: list[ast.stmt]) -> set[ast.stmt]:
 
 def reading_order(parts: Parts) -> list[Source]:
     """What a reader of the algorithm looks up first, if all is from the core and so can move."""
-    modules = "step frame_replay episode_replay shared_adam atari envs ids machine errors flags"
+    modules = "step frame_replay episode_replay shared_adam normalizer atari envs discrete_envs "
+    modules += "ids machine errors flags"
     order = [ROOT / "common" / f"{name}.py" for name in modules.split()]
     if any(module.path not in order for module in parts):
         return list(parts)

@@ -34,7 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             write_atomically(args.out, as_onnx(args.checkpoint))
             return 0
         checkpoint = load_checkpoint(args.checkpoint)
-        checkpoint["config"]["run_dir"] = None  # a path on your machine is nobody else's business
+        for name in checkpoint["config"].keys() & {"run_dir", "init_from"}:
+            checkpoint["config"][name] = None  # a path on your machine is nobody else's business
         save_checkpoint(args.out, {key: checkpoint[key] for key in KEYS})
     except Exception as error:
         return exit_code(error)

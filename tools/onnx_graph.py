@@ -14,9 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from common.discrete_envs import images_first
 from common.envs import has_bounds
 from common.errors import UsageError
 from common.harness.checkpoint import load_checkpoint
+from common.harness.inputs import flat_size
 
 Outputs = dict[str, Tensor]
 
@@ -88,7 +90,22 @@ class Graph(nn.Module):
         self.step, self.network, self.spaces = step, network, spaces
 
     def forward(self, *inputs: Tensor) -> Outputs:
-        return self.step(self.network, self.spaces, *inputs)
+        observation, *state = inputs
+        if len(self.spaces["observation"]) == 1:
+            observation = observation.reshape(-1, flat_size(self.spaces)).float()
+        if "images" in self.spaces:
+            observation = images_first(observation, self.spaces).float()
+        return self.step(self.network, self.spaces, observation, *state)
+
+
+def example_observations(spaces: dict[str, Any]) -> Tensor:
+    """A batch of two: Atari's frames, a Box in its own shape, or anything else flattened."""
+    if len(spaces["observation"]) == 3:
+        return torch.zeros(2, *spaces["observation"], dtype=torch.uint8)
+    part, *others = spaces.get("given") or [{"choices": []}]
+    if others or "choices" in part:
+        return torch.zeros(2, flat_size(spaces))
+    return torch.zeros(2, *part["shape"], dtype=torch.uint8 if part.get("pixels") else None)
 
 
 def as_onnx(path: Path) -> bytes:
@@ -101,8 +118,7 @@ def as_onnx(path: Path) -> bytes:
     policy, (step, state_size) = importlib.import_module(script).load_policy(path), STEPS[script]
     graph = Graph(step, policy.actor if script == "rdpg" else policy.network, spaces).eval()
 
-    dtype = torch.uint8 if len(spaces["observation"]) == 3 else torch.float32
-    inputs = {"observation": torch.zeros(2, *spaces["observation"], dtype=dtype)}
+    inputs = {"observation": example_observations(spaces)}
     if state_size(policy):
         inputs["state"] = torch.zeros(2, state_size(policy))
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):

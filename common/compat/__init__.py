@@ -35,6 +35,7 @@ HOMES = {
     "common.harness.checkpoint": "check_spaces load_checkpoint restore",
     "common.harness.cli": "Parser json_object",
     "common.harness.exits": "NotFiniteError Terminated describe exit_code say",
+    "common.harness.inputs": "as_batch_of_one",
     "common.harness.memory": "memory_bytes",
     "common.harness.run": "Run",
     "common.harness.video": "GIF_FRAMES",

@@ -68,7 +68,8 @@ def refuse_id(env_id: str) -> UsageError:
 def refuse_actions(env_id: str, space: gym.Space) -> UsageError:
     """The error for a working environment that was given to the wrong script."""
     if isinstance(space, gym.spaces.Discrete):
-        return UsageError(f"{env_id} is not Atari and has Discrete actions: use a3c_discrete.py")
+        scripts = "ddqn_atari.py, a2c_atari.py or a3c_discrete.py"
+        return UsageError(f"{env_id} has Discrete actions: use {scripts}")
     if isinstance(space, gym.spaces.Box):
         return UsageError(f"{env_id} has continuous actions: use a3c_continuous.py or rdpg.py")
     return UsageError(f"{env_id} has actions {space}. Wrap it to have Discrete or Box actions")

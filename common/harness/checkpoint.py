@@ -18,6 +18,11 @@ from common.harness.exits import NotFiniteError
 
 FORMAT = 1
 KEYS = {"script": str, "config": dict, "step": int, "spaces": dict, "model": dict}
+# Settings that are younger than the first release, and the values that give its behaviour.
+AS_IT_WAS: dict[str, dict[str, Any]] = {
+    "a3c_discrete": {"normalize": False, "image_layout": "flat"},
+    "rdpg": {"normalize": False},
+}
 
 
 class Stateful(Protocol):
@@ -121,6 +126,10 @@ def load_checkpoint(path: str | Path, script: str | None = None) -> dict[str, An
         )
     if script and checkpoint["script"] != script:
         raise UsageError(f"{path} is a checkpoint of {checkpoint['script']}.py. Use that script")
+    for name, value in AS_IT_WAS.get(checkpoint["script"], {}).items():
+        checkpoint["config"].setdefault(name, value)
+    if "images" in checkpoint["spaces"]:  # a bare file does not record an observation's parts
+        checkpoint["spaces"].setdefault("given", [])
     return checkpoint
 
 
@@ -135,8 +144,10 @@ def restore(part: Stateful, checkpoint: dict[str, Any], name: str) -> None:
 
 def check_spaces(checkpoint: dict[str, Any], spaces: dict[str, Any]) -> None:
     """Refuse an environment that sees or acts otherwise than the one the agent learned in."""
-    if checkpoint["spaces"] != spaces:
+    trained = {name: fact for name, fact in checkpoint["spaces"].items() if name != "given"}
+    spaces = {name: fact for name, fact in spaces.items() if name != "given"}
+    if trained != spaces:
         raise UsageError(
-            f"the checkpoint was trained on {checkpoint['config']['env']} {checkpoint['spaces']}, "
+            f"the checkpoint was trained on {checkpoint['config']['env']} {trained}, "
             f"but this environment has {spaces}. Use a version of the same task"
         )

@@ -8,7 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from common.errors import UsageError
 from common.flags import FlagParser, add_device_flag, count, positive, positive_count, real
 from common.harness.advice import MADE_BY_USER
 from common.harness.checkpoint import load_checkpoint
+from common.harness.init_from import SHAPES_THE_NETWORK, critic_warmup_after, schedule_start_after
 
 # Settings that belong to one invocation, and so are never taken from a checkpoint.
 NEVER_SAVED = {"run_dir", "resume", "max_minutes", "eval", "video", "render"}
@@ -61,6 +62,26 @@ def resume_command(args: argparse.Namespace, folder: Path) -> str:
     return f"your own program, and these arguments: {quoted}" if mine else quoted
 
 
+class Settings(argparse.Namespace):
+    """Settings that know their command line and their preset's table. `vars` shows neither."""
+
+    __slots__ = ("argv", "table")
+
+
+def for_its_task(
+    args: argparse.Namespace, env_id: str, parse_args: Callable[..., argparse.Namespace] | None
+) -> argparse.Namespace:
+    """The settings for a task that a program chose after parsing, which may have other defaults."""
+    if not (parse_args and hasattr(args, "argv")):
+        return argparse.Namespace(**vars(args) | {"env": env_id})
+    before = vars(parse_args(args.argv))
+    after = parse_args([*args.argv, "--env", env_id])
+    # What the program has set for itself stays.
+    vars(after).update({k: x for k, x in vars(args).items() if k not in before or before[k] != x})
+    after.env = env_id
+    return after
+
+
 class Parser(FlagParser):
     """Adds the flags of the harness. `aliases` gives one of the shared flags a second spelling."""
 
@@ -75,6 +96,7 @@ class Parser(FlagParser):
         super().__init__(doc, presets)
         if device:
             add_device_flag(self)
+        self.tables = presets  # a script may swap one for another in `self.presets`
         self.script, self.prog = script, " ".join(launch_command(script))
         self.usage = "%(prog)s [--env ID] [--preset NAME] [--eval CHECKPOINT] [flags]"
         examples = re.findall(r"^ +python \S+( .*)", doc or "", re.MULTILINE)
@@ -94,6 +116,10 @@ class Parser(FlagParser):
         add("--save-every", "steps between saves; 0 saves only at the end", type=count)
         add("--eval-every", "steps between evaluations; 0 for none", type=count)
         add("--tensorboard", "also write event files", action=argparse.BooleanOptionalAction)
+        group = self.add_argument_group("training on from a saved agent")
+        add("--init-from", "start a new run with its agent and its settings", metavar="CHECKPOINT")
+        add("--schedule-start", "the step at which schedules start; if not given, the file's",
+            type=count, default=0)  # fmt: skip
         group = self.add_argument_group("evaluation")
         add("--eval", "play this file instead of training; prints JSON", metavar="CHECKPOINT")
         add("--eval-episodes", "whole episodes to play", type=positive_count, default=10)
@@ -134,21 +160,43 @@ class Parser(FlagParser):
         """Defaults, then the preset or a checkpoint's saved settings, then the explicit flags."""
         defaults, given = vars(self.parse_args([])), self.given(argv)
         base = self.presets[given.get("preset", defaults["preset"])]
-        if "" in (given.get("eval"), given.get("run_dir"), given.get("video")):
-            self.error("--eval, --run-dir and --video each need a path, not an empty string")
+        table = next((name for name, held in self.tables.items() if held is base), None)
+        if "" in (given.get(name) for name in ("eval", "run_dir", "video", "init_from")):
+            self.error("--eval, --init-from, --run-dir and --video cannot be an empty string")
+        if "resume" in given and "run_dir" not in given and "eval" not in given:
+            self.error("--resume needs --run-dir")
         if "eval" in given:
-            if "resume" in given:
-                self.error("--eval plays and --resume trains: give one of them")
+            for name in given.keys() & {"resume", "init_from"}:
+                self.error(f"--eval plays and {self.flag(name)} trains: give one of them")
             base = self.saved(given["eval"], given, FREE_ON_EVAL)
             base = {name: base[name] for name in base.keys() - FREE_ON_RESUME}
         elif given.keys() & {"video", "render"}:
             self.error("--video and --render need --eval CHECKPOINT")
-        elif "resume" in given:
-            if "run_dir" not in given:
-                self.error("--resume needs --run-dir")
-            if (latest := Path(given["run_dir"], "latest.pt")).exists():
-                base = self.saved(latest, given, FREE_ON_RESUME | learning_rates(defaults))
-        return argparse.Namespace(**defaults | base | given, script=self.script)
+        elif "resume" in given and (latest := Path(given["run_dir"], "latest.pt")).exists():
+            base, table = self.saved(latest, given, FREE_ON_RESUME | learning_rates(defaults)), None
+        elif "init_from" in given:
+            base, table = self.inherited(given, defaults), None
+        args = Settings(**defaults | base | given, script=self.script)
+        args.argv, args.table = list(sys.argv[1:] if argv is None else argv), table
+        return args
+
+    def inherited(self, given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+        """The settings that --init-from takes from its file."""
+        path = given["init_from"]
+        saved = self.saved(path, given, defaults.keys() - SHAPES_THE_NETWORK)
+        checkpoint = load_checkpoint(path, self.script)
+        dropped = {"target_return", "device", "processes"}  # of that run and that machine alone
+        if given.get("env", saved["env"]) != saved["env"]:
+            dropped |= {"env_kwargs", "max_episode_steps"}
+        shape = {name: saved[name] for name in saved.keys() & SHAPES_THE_NETWORK}
+        preset = self.presets.get(given.get("preset", saved["preset"]), {})
+        kept = {k: v for k, v in self.corrected(saved, given).items() if k not in dropped}
+        base = {k: v for k, v in preset.items() if k in dropped} | kept | shape
+        settings = defaults | base | given
+        base["schedule_start"] = schedule_start_after(checkpoint, settings)
+        if "critic_warmup" in defaults:
+            base["critic_warmup"] = critic_warmup_after(checkpoint, settings)
+        return {name: base[name] for name in base.keys() & defaults.keys()}
 
     def corrected(self, saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         """All the saved settings, save that another preset replaces what the first had chosen."""
@@ -173,11 +221,12 @@ class Parser(FlagParser):
         trained = vars(self.parse_args([])) | saved  # a setting that it lacks had its default
         for name in sorted(given.keys() - free):
             if trained[name] not in (given[name], MADE_BY_USER):
-                if checkpoint["step"] == 0 and "resume" in given:
+                if checkpoint["step"] == 0 and "resume" in given and path != given.get("init_from"):
                     return self.corrected(saved, given)  # it failed at once: this is no clash
+                mend = "start a new run" + " without --init-from" * (path == given.get("init_from"))
                 raise UsageError(
                     f"{path} was trained with {self.flag(name)} {trained[name]}, "
-                    f"not {given[name]}. Leave that flag out, or start a new run"
+                    f"not {given[name]}. Leave that flag out, or {mend}"
                 )
         if checkpoint.get("on_target") and given.get("total_steps", 0) > saved["total_steps"]:
             saved["target_return"] = None  # asking for more steps means going past the old target

@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from common.envs import flattenable
 from common.errors import RunError
 from common.harness.advice import COMMON_CLASH
 from common.harness.exits import NotFiniteError, describe, place
@@ -77,13 +78,13 @@ class Transparent(gym.Wrapper):
 
 
 class Checked(Transparent):
-    """Gives flat, finite observations and plain rewards, or says what was wrong with them."""
+    """Gives finite observations that fit their space, and plain rewards, or says what was wrong."""
 
     def __init__(self, env: gym.Env, name: str) -> None:
         super().__init__(env)
-        self.name, self.space, self.steps, self.closed = name, env.observation_space, 0, False
+        self.name, self.steps, self.closed = name, 0, False
+        self.space = flattenable(env.observation_space)
         self.size, self.is_box = gym.spaces.flatdim(self.space), type(self.space) is gym.spaces.Box
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (self.size,))
         self.identity = identity_of(env)
 
     def breach(self, problem: str) -> RunError:
@@ -93,7 +94,7 @@ class Checked(Transparent):
         if np.count_nonzero(np.isfinite(array)) < array.size:  # quicker than .all()
             raise not_finite(what, self.name, self.steps)
 
-    def flat(self, observation: Any, method: str) -> np.ndarray:
+    def checked(self, observation: Any, method: str) -> Any:
         try:
             flat = observation if self.is_box else gym.spaces.flatten(self.space, observation)
             array = np.asarray(flat, dtype=np.float32).reshape(self.size)
@@ -104,7 +105,7 @@ class Checked(Transparent):
             problem = f"{method}() gave an observation {got}, but observation_space is {wanted}"
             raise self.breach(problem) from None
         self.check("observation", array)
-        return array
+        return array if self.is_box else observation
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         if seed is not None:  # which Gymnasium leaves unseeded, though environments sample them
@@ -114,7 +115,7 @@ class Checked(Transparent):
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         if not (is_pair and isinstance(result[1], dict | None)):
             raise self.breach(f"reset() must return (observation, info), not {shown(result)}")
-        return self.flat(result[0], "reset"), {}
+        return self.checked(result[0], "reset"), {}
 
     def step(self, action: Any) -> Any:
         self.steps += 1
@@ -134,7 +135,7 @@ class Checked(Transparent):
         if not (type(terminated) is type(truncated) is bool):
             terminated = self.one(bool, "terminated", terminated)
             truncated = self.one(bool, "truncated", truncated)
-        return self.flat(observation, "step"), reward, terminated, truncated, info
+        return self.checked(observation, "step"), reward, terminated, truncated, info
 
     def one(self, kind: type, what: str, value: Any) -> Any:
         try:

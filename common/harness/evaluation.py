@@ -5,7 +5,7 @@ import contextlib
 import copy
 import os
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, Self
 
 import gymnasium as gym
@@ -25,21 +25,6 @@ from common.step import Envs, Episode, Step, seed_for
 class Player(Protocol):
     def reset(self) -> None: ...
     def act(self, observation: np.ndarray) -> Any: ...
-
-
-def as_frames(observation: Any, shape: Sequence[int]) -> np.ndarray:
-    """A stack of Atari frames from the user's own program, as a batch of one."""
-    frames = np.array([observation])
-    wanted = (
-        f"the policy takes uint8 frames, 0 to 255, of shape {tuple(shape)} with the oldest first"
-    )
-    if frames.shape[1:] != tuple(shape):
-        raise ValueError(f"{wanted}, not of shape {frames.shape[1:]}")
-    if frames.dtype == np.uint8:
-        return frames
-    if not (frames.min() >= 0 and frames.max() <= 255) or 0 < frames.max() <= 1:
-        raise ValueError(f"{wanted}, not {frames.dtype} from {frames.min():g} to {frames.max():g}")
-    return frames.astype(np.float32)
 
 
 @contextlib.contextmanager

@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import platform
 from pathlib import Path
+from typing import Any
 
 from common.machine import read_limits
 
@@ -27,3 +29,11 @@ def memory_bytes() -> tuple[float, float]:
             total = min(total, cap)
     total = min([total, *read_limits("memory.max", "memory.limit_in_bytes")])
     return total, min(free, total)
+
+
+def replay_bytes(capacity: int, spaces: dict[str, Any]) -> int:
+    """The size of a full FrameReplay: one frame or flat observation a step, and 11 bytes more."""
+    shape = spaces["observation"]
+    if len(shape) == 3:
+        return capacity * (math.prod(shape[1:]) + 11)
+    return capacity * (int(shape[0]) * (1 if spaces.get("bytes") else 4) + 11)

@@ -18,6 +18,7 @@ import torch
 from common.errors import RunError, UsageError
 from common.harness.advice import MADE_BY_USER
 from common.harness.checkpoint import (
+    AS_IT_WAS,
     Stateful,
     as_json,
     check_spaces,
@@ -25,7 +26,7 @@ from common.harness.checkpoint import (
     restore,
     save_checkpoint,
 )
-from common.harness.cli import FREE_ON_RESUME, learning_rates, resume_command
+from common.harness.cli import FREE_ON_RESUME, for_its_task, learning_rates, resume_command
 from common.harness.exits import NotFiniteError, describe, say
 from common.harness.folder import (
     Table,
@@ -37,11 +38,14 @@ from common.harness.folder import (
     source_facts,
     write_config,
 )
+from common.harness.init_from import take_agent
+from common.harness.inputs import facts_of_parts
 from common.harness.limits import check_sizes, check_update_fits
 from common.harness.memory import memory_bytes
 from common.harness.progress import PROGRESS_COLUMNS, Progress, draw_curve
 from common.harness.signals import StopFlag
 from common.harness.task import Task, seed_global_generators
+from common.ids import atari_game
 from common.step import Envs, Episode, Report, seed_for
 
 RECENT_EPISODES = 20
@@ -51,10 +55,15 @@ SECONDS_BETWEEN_REPORTS = 5
 class Run(Task):
     """A new Run only looks at its folder. `start` writes it, and leaving the `with` block saves."""
 
-    def __init__(self, args: argparse.Namespace, make_env: object = None) -> None:
+    def __init__(
+        self, args: argparse.Namespace, make_env: object = None, parse: Any = None
+    ) -> None:
+        """`parse` is the script's `parse_args`, if its defaults depend on the task."""
         vars(args).update({k: x.item() for k, x in vars(args).items() if isinstance(x, np.generic)})
-        if make_env:
-            args = argparse.Namespace(**vars(args) | {"env": MADE_BY_USER})
+        younger = AS_IT_WAS.get(args.script, {}) | {"init_from": None, "schedule_start": 0}
+        vars(args).update(younger | vars(args))  # a program may have made its own settings
+        if make_env or (parse and getattr(args, "table", None) and not atari_game(args.env)):
+            args = for_its_task(args, MADE_BY_USER if make_env else args.env, parse)
         super().__init__(args, make_env)
         self.launched = time.monotonic()
         self.source = source_facts(sys._getframe(1).f_globals.get("__file__"))  # of `train`
@@ -68,6 +77,7 @@ class Run(Task):
         self.warnings: list[str] = []  # shown once the run starts
         self.counters: dict[str, int] = {}  # reported as they stand, where `log` averages
         self.read_folder()
+        self.origin = self.read_origin() if args.init_from and not self.step else {}
         check_sizes(args, resuming=self.step > 0)
         self.seed = seed_for(args.seed, "training", self.step)  # a resumed run plays new games
         if self.step >= args.total_steps:
@@ -97,6 +107,14 @@ class Run(Task):
         self.on_target: bool = was_on_target or self.meets_target()
         self.changes: list[str] = self.saved.get("changes", [])
         self.best = -math.inf
+
+    def read_origin(self) -> dict[str, Any]:
+        """The file of --init-from. A run that stopped before its first step has its own copy."""
+        if (self.folder / "latest.pt").exists():
+            own = load_checkpoint(self.folder / "latest.pt", self.args.script)
+            if own["config"].get("init_from") == self.args.init_from:
+                return own
+        return load_checkpoint(self.args.init_from, self.args.script)
 
     def read_best(self) -> None:
         """best.pt can be newer than latest.pt, so it holds the score to beat."""
@@ -156,11 +174,18 @@ class Run(Task):
     def open(self, envs: Envs, columns: Sequence[str] = (), **parts: Stateful) -> Iterator[None]:
         """Train within this. `parts` go into each checkpoint, and are restored on a resume."""
         self.spaces, self.parts = envs.spaces, parts
+        if self.maker.made and not getattr(self.args, "hide_velocity", False):  # for load_policy
+            self.spaces = envs.spaces | {"given": facts_of_parts(self.maker.made[0].space)}
+        notes = []
         if not self.step:
             check_update_fits(self.args, self.spaces)
+            if self.origin:
+                notes, self.origin = take_agent(self.origin, self.args, self.spaces, parts), {}
+            elif preset := getattr(self.args, "table", None):
+                notes = [f"settings: the {preset} preset"]
         with lock_folder(self.folder), self.stop.catching_signals():
             table, self.explained = self.start_files(columns), True
-            say(envs.description)
+            say("\n".join([envs.description, *notes]))
             doing = f"resuming from step {self.step}" if self.step else "training"
             say(f"{doing} in {self.name}")
             for warning in self.warnings:

@@ -12,12 +12,13 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from common.envs import MakeEnv
+from common.envs import MakeEnv, flattenable
 from common.errors import UsageError, WrongTask
 from common.harness.advice import PORT_TO_GYMNASIUM, make_by_id, refuse_actions
 from common.harness.contract import Checked
 from common.harness.exits import describe, say
 from common.harness.watchdog import watched, watching_for_silence
+from common.ids import atari_game
 
 
 class Closable(Protocol):
@@ -58,7 +59,7 @@ def unchecked_maker(args: argparse.Namespace, make_env: MakeEnv | None, **more: 
         for name in "observation_space", "action_space":
             if not isinstance(getattr(env, name, None), gym.Space):
                 raise UsageError(f"{args.env} must set {name} to a space from gymnasium.spaces")
-        if not env.observation_space.is_np_flattenable:
+        if flattenable(env.observation_space) is None:
             raise UsageError(f"{args.env} has observations of no fixed size. Wrap it to give a Box")
         return env
 
@@ -126,6 +127,11 @@ class Task(contextlib.ExitStack):
         self.enter_context(watching_for_silence(self.on_silence))
         self.enter_context(advice_on_wrong_task(self.args.env, self.make_env))
         return self
+
+    @property
+    def unless_atari(self) -> MakeEnv | None:
+        """`make_env` for a script that also plays Atari, which has its own emulator."""
+        return None if atari_game(self.args.env) else self.make_env
 
     def go_home(self) -> None:
         with contextlib.suppress(OSError):

@@ -1,0 +1,86 @@
+"""Gymnasium environments with Discrete actions, whose images are made ready for convolutions."""
+
+import math
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.envs import GymBatch, parts_of
+from common.step import Step
+
+LAYOUTS = ["auto", "channels-first", "channels-last", "flat"]
+LARGEST_SIDE = 96  # pixels. A larger image is shrunk by a whole factor
+
+
+def image_axes(space: gym.Space, layout: str) -> list[int] | None:
+    """An image's shape as [planes before, height, width, planes after]; None for anything else."""
+    shape = list(space.shape or ())
+    if layout == "flat" or len(shape) < 2 or isinstance(space, gym.spaces.MultiDiscrete):
+        return None
+    if len(shape) == 2:
+        return [1, *shape, 1] if min(shape) >= 6 else None  # less is more likely a table
+    first, middle, last = shape[-3:]
+    if layout == "auto":  # the channels are beside a square, or else the shorter end
+        channels_first = middle == last != first or (first < last and first != middle)
+        layout = "channels-first" if channels_first else "channels-last"
+    axes = [*shape, 1] if layout == "channels-first" else shape
+    return [math.prod(axes[:-3]), *axes[-3:]] if min(axes[-3:-1]) >= 3 else None
+
+
+def images_first(observations: Tensor, spaces: dict[str, Any]) -> Tensor:
+    """From (N, size) as Gymnasium flattens it: each image as (H, W, C), then all the rest."""
+    images, rest, end = [], [], 0
+    for (start, *axes), (height, width, _) in zip(spaces["axes"], spaces["images"], strict=True):
+        rest.append(observations[:, end:start])
+        end = start + math.prod(axes)
+        image = observations[:, start:end].unflatten(1, axes).permute(0, 1, 4, 2, 3).flatten(1, 2)
+        image = torch.nn.functional.avg_pool2d(image, (axes[1] // height, axes[2] // width))
+        images.append(image.permute(0, 2, 3, 1).flatten(1))
+    joined = torch.cat([*images, *rest, observations[:, end:]], dim=1)
+    return joined.round().byte() if spaces["bytes"] else joined
+
+
+class DiscreteBatch(GymBatch):
+    """Observations are still flat. spaces["images"] has the (H, W, C) of those they start with."""
+
+    def __init__(self, env_id: str, num_envs: int, layout: str = "auto", **options: Any) -> None:
+        super().__init__(env_id, num_envs, gym.spaces.Discrete, **options)
+        self.num_envs, self.num_actions = num_envs, self.spaces["actions"]
+        parts, start, size = parts_of(self.observation_space).values(), 0, self.size
+        for part in parts:
+            if axes := image_axes(part, layout):
+                height, width = (side // math.ceil(side / LARGEST_SIDE) for side in axes[1:3])
+                shape = [height, width, axes[0] * axes[3]]
+                self.spaces.setdefault("axes", []).append([start, *axes])
+                self.spaces.setdefault("images", []).append(shape)
+                size += math.prod(shape) - math.prod(axes)
+                order = "first" if axes[0] > 1 and axes[3] == 1 else "last"
+                self.description += f"; {part.shape} is taken as an image, channels {order}"
+            start += gym.spaces.flatdim(part)
+        if "images" in self.spaces:  # bytes take a quarter of the room in a replay memory
+            small = all(p.dtype == np.uint8 or isinstance(p, gym.spaces.Discrete) for p in parts)
+            self.spaces |= {"observation": [size], "bytes": small}
+
+    def seen(self, observations: np.ndarray) -> np.ndarray:
+        if "images" not in self.spaces:
+            return observations
+        return images_first(torch.from_numpy(observations), self.spaces).numpy()
+
+    def reset(self, seed: int, stagger: bool = False) -> np.ndarray:
+        return self.seen(super().reset(seed, stagger))
+
+    def step(self, action: np.ndarray) -> Step:
+        step = super().step(action)
+        observation = self.seen(step.observation)
+        final = self.seen(step.final_observation) if step.restarted.any() else observation
+        return step._replace(observation=observation, final_observation=final)
+
+    def send(self, action: np.ndarray) -> None:
+        """As for Atari, though these environments have no threads and step at once."""
+        self.result = self.step(action)
+
+    def receive(self) -> Step:
+        return self.result

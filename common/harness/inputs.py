@@ -1,0 +1,109 @@
+"""Turns an observation from the user's own program into what a saved network takes."""
+
+import contextlib
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+
+from common.discrete_envs import images_first
+from common.envs import flattenable, parts_of
+
+
+def facts_of_parts(space: Any) -> list[dict[str, Any]]:
+    """An observation's parts as plain data, for a checkpoint. Empty if one has no such form."""
+    facts = []
+    for path, part in parts_of(flattenable(space)).items():
+        plain_keys = all(type(key) in (str, int) for key in path)
+        if not (plain_keys and isinstance(part, Box | MultiBinary | Discrete | MultiDiscrete)):
+            return []
+        fact: dict[str, Any] = {"path": list(path), "shape": list(map(int, part.shape or ()))}
+        if isinstance(part, Discrete | MultiDiscrete):
+            choices = part.n if isinstance(part, Discrete) else part.nvec
+            fact |= {"choices": np.ravel(choices).tolist(), "first": np.ravel(part.start).tolist()}
+        elif isinstance(part, Box):
+            is_bytes = part.dtype == np.uint8 and bool((part.high == 255).all())
+            fact["pixels"] = is_bytes and len(part.shape) > 1
+        facts.append(fact)
+    return facts
+
+
+def flat_size(spaces: dict[str, Any]) -> int:
+    """The size of an observation as Gymnasium flattens it, before any image is shrunk."""
+    before = sum(math.prod(axes) for _, *axes in spaces.get("axes", []))
+    return int(spaces["observation"][0] + before - sum(map(math.prod, spaces.get("images", []))))
+
+
+def looks_rescaled(pixels: np.ndarray) -> bool:
+    return not (pixels.min() >= 0 and pixels.max() <= 255) or bool(0 < pixels.max() <= 1)
+
+
+def as_frames(observation: Any, shape: Sequence[int]) -> np.ndarray:
+    """A stack of Atari frames, as a batch of one."""
+    frames = np.array([observation])
+    wanted = (
+        f"the policy takes uint8 frames, 0 to 255, of shape {tuple(shape)} with the oldest first"
+    )
+    if frames.shape[1:] != tuple(shape):
+        raise ValueError(f"{wanted}, not of shape {frames.shape[1:]}")
+    if frames.dtype == np.uint8:
+        return frames
+    if looks_rescaled(frames):
+        raise ValueError(f"{wanted}, not {frames.dtype} from {frames.min():g} to {frames.max():g}")
+    return frames.astype(np.float32)
+
+
+def as_batch_of_one(observation: Any, spaces: dict[str, Any]) -> np.ndarray:
+    """An observation from the user's own program, as a network takes it."""
+    flat = np.array(observation, dtype=np.float32).reshape(1, -1)
+    if [flat.size] != spaces["observation"]:
+        raise ValueError(
+            f"the policy takes {spaces['observation'][0]} numbers, not {flat.size}. As in "
+            "training, apply gymnasium.spaces.flatten, and remove velocities if they were hidden"
+        )
+    return flat
+
+
+def flattened_part(observation: Any, fact: dict[str, Any]) -> np.ndarray:
+    name, shape = "observation" + "".join(f"[{k!r}]" for k in fact["path"]), tuple(fact["shape"])
+    try:
+        value = np.asarray(functools.reduce(operator.getitem, fact["path"], observation))
+    except (LookupError, TypeError):
+        raise ValueError(f"the policy takes {name}, which this observation lacks") from None
+    if value.squeeze().shape != tuple(side for side in shape if side != 1):
+        raise ValueError(f"the policy takes {name} of shape {shape}, not {value.shape}")
+    if fact.get("pixels") and value.dtype.kind == "f" and looks_rescaled(value):
+        found = f"{value.dtype} from {value.min():g} to {value.max():g}"
+        raise ValueError(f"the policy takes {name} as uint8, 0 to 255, not {found}")
+    if "choices" not in fact:
+        return value.ravel()
+    chosen = zip(value.ravel() - fact["first"], fact["choices"], strict=True)
+    one_hot = np.concatenate([np.arange(choices) == choice for choice, choices in chosen])
+    if one_hot.sum() < value.size:
+        raise ValueError(f"{name} is {value}, which is outside the space that the policy learned")
+    return one_hot
+
+
+def as_input(observation: Any, spaces: dict[str, Any]) -> np.ndarray:
+    """A batch of one. The observation is as the environment gives it, or as Gymnasium flattens it.
+
+    Only a checkpoint's `spaces` have "given". A batch of environments has done this work itself.
+    """
+    if len(spaces["observation"]) == 3:
+        return as_frames(observation, spaces["observation"])
+    if "given" not in spaces:
+        return as_batch_of_one(observation, spaces)
+    facts, size, is_flat = spaces["given"], flat_size(spaces), False
+    with contextlib.suppress(ValueError):  # a tuple of parts with different shapes
+        is_flat = np.squeeze(observation).shape == (size,)
+    if is_flat and len(facts) == 1 and not facts[0]["path"] and "choices" not in facts[0]:
+        observation, is_flat = np.reshape(observation, facts[0]["shape"]), False  # to be checked
+    if facts and not is_flat:
+        observation = np.concatenate([flattened_part(observation, fact) for fact in facts])
+    batch = as_batch_of_one(observation, {"observation": [size]})
+    return images_first(torch.from_numpy(batch), spaces).numpy() if "images" in spaces else batch

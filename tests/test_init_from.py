@@ -1,0 +1,122 @@
+"""--init-from: a new run that starts with a saved agent."""
+
+import importlib
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, SCRIPTS, column, load, main, same, scores, tensors, toy, train
+
+every_script = pytest.mark.parametrize("script", SCRIPTS)
+AT_ONCE = "--max-minutes", 1e-9  # stops before the first step
+
+
+def start_from(script, file, *flags):
+    assert main(script, "--init-from", file, "--run-dir", "new", *flags) == 0
+    return load("new")
+
+
+@every_script
+@pytest.mark.parametrize("name", ["latest.pt", "best.pt"])
+def test_the_run_starts_at_0_with_the_files_agent_and_settings(script, name, trained, catch):
+    old = load(trained(script), name)
+    new = start_from(script, trained(script) / name, "--seed", 5, "--gamma", 0.5, *AT_ONCE)
+    assert new["step"] == new["episodes"] == 0 and same(new["model"], old["model"])
+    changed = {key for key, value in old["config"].items() if new["config"][key] != value}
+    ours = {"init_from", "schedule_start", "run_dir", "max_minutes", "seed", "gamma"}
+    assert changed - {"critic_warmup", "processes"} == ours
+    for target, source in (
+        ("target", "model"),
+        ("target_actor", "model"),
+        ("target_critic", "critic"),
+    ):
+        assert target not in new or same(new[target], new[source])
+    assert "critic" not in old or same(new["critic"], old["critic"])
+
+
+@every_script
+def test_it_resumes_without_the_file_even_from_step_0(script, trained, catch):
+    shutil.copy(trained(script) / "latest.pt", "source.pt")
+    flags = "--resume", *["--processes", 1] * script.startswith("a3c")
+    whole = start_from(script, "source.pt", *flags)
+    shutil.rmtree("new")
+    first = start_from(script, "source.pt", *flags, *AT_ONCE)
+    Path("source.pt").unlink()
+    assert same(start_from(script, "source.pt", *flags), whole)
+    assert not same(whole["model"], first["model"])
+    assert main(script, "--resume", "--run-dir", "new", "--total-steps", 192) == 0
+    assert load("new")["step"] == 192
+
+
+def test_the_loaded_policy_fills_the_replay_and_exploration_goes_on_where_it_was():
+    file = ROOT / "pretrained" / "ddqn_atari.pt"
+    saved = start_from("ddqn_atari", file, "--total-steps", 64)
+    assert column("new/progress.csv", "epsilon") == [pytest.approx(saved["config"]["eps_min"])]
+    assert saved["config"]["target_return"] is None, "it would stop the run at once"
+    shutil.rmtree("new")
+    start_from("ddqn_atari", file, "--total-steps", 64, "--schedule-start", 0)
+    assert column("new/progress.csv", "epsilon") == [1]
+
+
+@pytest.mark.parametrize("script", ["a2c_atari", "a3c_discrete"])
+def test_the_learning_rate_ramps_up_to_where_its_schedule_was(script, trained, catch):
+    flags = "--lr 0.01 --lr-halved-at 96 --total-steps 16 --eval-every 0".split()
+    start_from(script, trained(script) / "latest.pt", *flags, *["--processes", 1] * ("3" in script))
+    rates = 0.01 * 1 / 200 / (1 + 96 / 96), 0.01 * 2 / 200 / (1 + 104 / 96)
+    assert column("new/progress.csv", "lr") == [pytest.approx(sum(rates) / 2)]
+
+
+def test_an_actor_waits_for_a_new_critic(trained):
+    old = load(trained("rdpg"), "best.pt")
+    new = start_from("rdpg", trained("rdpg") / "best.pt")
+    assert new["config"]["critic_warmup"] > 96 and not same(new["critic"], new["target_critic"])
+    assert torch.equal(new["model"]["head.0.weight"], old["model"]["head.0.weight"])
+    assert main("rdpg", "--init-from", trained("rdpg") / "best.pt", "--critic-warmup", 40) == 0
+    moved = load(next(Path("runs").iterdir()))["model"]
+    assert not torch.equal(moved["head.0.weight"], old["model"]["head.0.weight"])
+
+
+@every_script
+def test_other_actions_get_a_new_head_and_a_line(script, capsys):
+    before, after = ("box", "matrix") if script in SCRIPTS[3:] else ("discrete", "more")
+    old = train(script, "old", *toy(script, actions=before))
+    capsys.readouterr()
+    new = start_from(script, "old/latest.pt", *toy(script, actions=after), *AT_ONCE)
+    assert capsys.readouterr().err.count("head is new") == 1
+    old, weights = tensors(old["model"]), tensors(new["model"])
+    fresh = [name for name in old if old[name].shape != weights[name].shape]
+    assert 2 <= len(fresh) <= 4 and new["config"]["schedule_start"] == 0
+    assert all(torch.equal(old[name], weights[name]) for name in old.keys() - fresh)
+    assert main(script, "--resume", "--run-dir", "new", *toy(script, actions=after)) == 0
+
+
+@every_script
+def test_what_cannot_be_taken_over_is_refused_before_there_is_a_folder(
+    script, trained, catch, capsys
+):
+    file, other = trained(script) / "latest.pt", SCRIPTS[SCRIPTS.index(script) - 1]
+    shape = {"rdpg": "--lstm-size 3", "a3c_continuous": "--no-normalize"}
+    for flags, words in [
+        ([ROOT / "pretrained" / f"{other}.pt"], other),
+        (["nowhere.pt"], "no checkpoint"),
+        ([file, *toy(script, observations="dict")], "observations"),
+        ([file, *shape.get(script, "--image-layout flat").split()], "was trained with"),
+        ([file, "--eval", file], "give one"),
+    ]:
+        capsys.readouterr()
+        assert main(script, "--init-from", *flags) == 2
+        assert words in capsys.readouterr().err and not Path("runs").exists()
+
+
+def test_another_preset_changes_the_settings_but_not_the_network():
+    flags = "--init-from", str(ROOT / "pretrained" / "ddqn_atari.pt"), "--preset", "classic"
+    args = importlib.import_module("ddqn_atari").parse_args(flags)
+    assert (args.network, args.dueling, args.env, args.n_step) == ("tiny", True, "Pong", 1)
+
+
+def test_a_pretrained_agent_still_plays_well_after_a_short_run(capsys):
+    file = ROOT / "pretrained" / "a3c_continuous.pt"
+    saved = start_from("a3c_continuous", file, "--total-steps", 8000, "--processes", 1)
+    assert not same(saved["model"], load(".", file)["model"])
+    assert scores("a3c_continuous", "new/latest.pt", capsys)["mean"] > -300
