@@ -25,7 +25,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import common.startup  # noqa: F401
 
@@ -55,7 +55,7 @@ from common.normalizer import Normalizer
 from common.step import Envs, Episode, Report
 
 SCRIPT = "a2c_atari"
-Batch = AtariBatch | DiscreteBatch
+Batch: TypeAlias = "AtariBatch | DiscreteBatch"
 FRAME_SIZE = {"nature": 84, "small": 42, "motion": 42}
 
 PRESETS: dict[str, dict[str, Any]] = {

@@ -26,7 +26,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import common.startup  # noqa: F401
 
@@ -56,7 +56,7 @@ from common.shared_adam import SharedAdam
 from common.step import Envs, Episode, Report
 
 SCRIPT = "a3c_discrete"
-Batch = AtariBatch | DiscreteBatch
+Batch: TypeAlias = "AtariBatch | DiscreteBatch"
 SCREENS: dict[str, dict[str, Any]] = {
     "deep": {"size": 80, "stack": 1, "crop": True},
     "small": {"size": 42, "stack": 4},

@@ -26,7 +26,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import common.startup  # noqa: F401
 
@@ -54,10 +54,10 @@ from common.frame_replay import FrameReplay, Transitions
 from common.ids import atari_game
 from common.machine import cpu_count, pick_device, tune_process
 from common.normalizer import Normalizer
-from common.step import Envs, Episode, Report, averaged
+from common.step import Envs, Episode, Report
 
 SCRIPT = "ddqn_atari"
-Batch = AtariBatch | DiscreteBatch
+Batch: TypeAlias = "AtariBatch | DiscreteBatch"
 FRAME_SIZE = {"nature": 84, "small": 42, "tiny": 42}
 LR_AND_EPS = {"adam": (1e-4, 1e-5), "rmsprop": (1e-4, 1e-5)}  # unless flags say otherwise
 
@@ -85,10 +85,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         "num_envs": 16,
         "n_step": 3,
         "buffer_size": 100_000,
-        "batch_size": 128,
+        "batch_size": 64,
         "burnin": 1_000,
         "train_every": 16,
-        "sync_every": 500,
+        "target_tau": 0.02,
         "lr": 1e-3,
         "lr_halved_at": 100_000,
         "eps_min": 0.02,
@@ -116,6 +116,7 @@ def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Name
         help="random steps stored before the first update")
     add("--train-every", type=positive_count, default=4, help="steps between updates")
     add("--sync-every", type=positive_count, default=10_000, help="steps between target copies")
+    add("--target-tau", type=fraction, default=0.0, help="soft updates in their place; 0 for none")
     add = parser.add_argument_group("tasks other than Atari").add_argument
     add("--normalize", action=switch, default=True, help="rescale observations and rewards")
     add("--image-layout", choices=LAYOUTS, default="auto", help="flat gets no convolutions")
@@ -205,6 +206,7 @@ class QNetwork(nn.Module):
 
 
 class Agent(NamedTuple):
+    player: QNetwork  # whichever of the next two is evaluated and saved as the result
     online: QNetwork
     target: QNetwork
     optimizer: torch.optim.Optimizer
@@ -267,6 +269,13 @@ def times_due(every: int, step: int, stride: int) -> int:
     return step // every - (step - stride) // every
 
 
+@torch.no_grad()
+def soft_update(target: nn.Module, source: nn.Module, tau: float) -> None:
+    """Polyak averaging: move each of the target's weights a share `tau` of the way."""
+    for old, new in zip(target.parameters(), source.parameters(), strict=True):
+        old.lerp_(new, tau)
+
+
 def update(
     online: QNetwork,
     target: QNetwork,
@@ -297,7 +306,7 @@ def learn(
     args: argparse.Namespace, games: Batch, agent: Agent, seed: int, step: int = 0
 ) -> Iterator[Report]:
     """Act, learn and store, for ever. Yields after each step of the N games."""
-    online, target, optimizer = agent
+    _, online, target, optimizer = agent
     rng, num_envs = np.random.default_rng(seed), games.num_envs
     quick_fall = args.eps_min, args.eps_decay_over
     slow_fall = min(args.eps_final, args.eps_min), args.eps_final_over
@@ -308,14 +317,16 @@ def learn(
         action = epsilon_greedy(online, frames, epsilon, rng)
         games.send(action + games.spaces.get("start", 0))  # Atari plays on while the network learns
 
-        losses = []
+        losses = {}
         if len(replay) >= max(args.burnin, 1):  # not `step`, which need not start at 0
             optimizer.param_groups[0]["lr"] = falling(args.lr, step, args.lr_halved_at)
             for _ in range(times_due(args.train_every, step, num_envs)):
                 batch = replay.sample(args.batch_size, rng)
                 if not online.atari:  # scaled here and not when stored, since the scale moves
                     batch = batch._replace(rewards=online.normalizer.scaled(batch.rewards))
-                losses.append(update(online, target, optimizer, batch, args.gamma, args.double))
+                losses = update(online, target, optimizer, batch, args.gamma, args.double)
+                if args.target_tau:
+                    soft_update(target, online, args.target_tau)
 
         result = games.receive()
         reward = np.sign(result.reward) if online.atari else result.reward  # clipped to -1, 0, 1
@@ -324,9 +335,9 @@ def learn(
             online.normalizer.see(result)
         frames = result.observation
         step += num_envs
-        if times_due(args.sync_every, step, num_envs):
+        if not args.target_tau and times_due(args.sync_every, step, num_envs):
             target.load_state_dict(online.state_dict())  # a hard update
-        yield Report(num_envs, result.episodes, {"epsilon": epsilon, **averaged(losses)})
+        yield Report(num_envs, result.episodes, {"epsilon": epsilon, **losses})
 
 
 def build_envs(
@@ -364,7 +375,8 @@ def build_agent(args: argparse.Namespace, games: Batch, seed: int, step: int = 0
     if not online.atari:
         online.normalizer.gamma = args.gamma if args.normalize else None
         target.normalizer = online.normalizer  # both must read an observation alike
-    return Agent(online, target, make_optimizer(online, args))
+    player = target if args.target_tau else online  # an average of recent weights is steadier
+    return Agent(player, online, target, make_optimizer(online, args))
 
 
 # ---- For any task but Atari ----
@@ -484,7 +496,7 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
         reports = harness.learn_on(learn, args, games, agent, run.seed, run.step)
         for _ in run.follow(reports):
             if run.passed(args.eval_every):
-                run.record_evaluation(evaluate(agent.online, eval_game, args, run), agent.online)
+                run.record_evaluation(evaluate(agent.player, eval_game, args, run), agent.player)
     return run.folder
 
 

@@ -1,7 +1,6 @@
 """What a batch of environments gives back, and what a training loop reports."""
 
 import hashlib
-import statistics
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -58,12 +57,6 @@ class Scoreboard:
             episodes.append(Episode(float(self.score[i]), int(self.length[i]), bool(cut[i])))
             self.score[i] = self.length[i] = 0
         return episodes
-
-
-def averaged(rows: list[dict[str, float]]) -> dict[str, float]:
-    """The mean of each entry over the rows that have it."""
-    keys = dict.fromkeys(key for row in rows for key in row)
-    return {key: statistics.fmean(row[key] for row in rows if key in row) for key in keys}
 
 
 def seed_for(seed: int, *purpose: str | int) -> int:

@@ -52,7 +52,7 @@ def test_unknown_ids(refused, script, env, mend):
 @pytest.mark.parametrize(
     ("script", "env", "suited"),
     [
-        *[(script, "CartPole-v1", "a3c_discrete.py") for script in [*ATARI, *GYM[1:]]],
+        *[(script, "CartPole-v1", "a3c_discrete.py") for script in GYM[1:]],
         *[(script, "Pendulum-v1", "rdpg.py") for script in [*ATARI, GYM[0]]],
         *[(script, env, "ddqn_atari.py") for script in GYM[1:] for env in ("pong", "ALE/Pong-v5")],
     ],
@@ -127,7 +127,7 @@ def test_missing_extras_give_the_install_command(refused, trained, monkeypatch):
 
 def test_a_replay_beyond_the_ram_is_refused_with_both_sizes(refused, monkeypatch):
     monkeypatch.setattr("common.harness.run.memory_bytes", lambda: (16e9, 1e9))
-    refused("ddqn_atari", ["--buffer-size", "1e8"], "706.4 GB", "16.0 GB")
+    refused("ddqn_atari", ["--buffer-size", "1e8"], "706.7 GB", "16.0 GB")
     refused("rdpg", ["--buffer-size", "1e9"], "61.0 GB", "16.0 GB")
 
 

@@ -160,6 +160,17 @@ def test_cadences_count_steps_over_all_games(catch, updates, num_envs):
     assert np.diff(copies[1:]) == pytest.approx([501 / 4] * 2, abs=2)
 
 
+def test_a_soft_target_trails_the_online_network_and_is_the_agent_that_is_saved(catch, updates):
+    flags = "--target-tau 0.25 --sync-every 8 --warmup 0 --n-step 1 --train-every 4 --num-envs 4"
+    saved = train("ddqn_atari", "run", *flags.split())
+    assert [trailing for _, trailing in updates[:4]] == [0, 0.25, 0.6875, 1.265625]
+    assert saved["online"]["head.bias"][0] == len(updates)
+    assert saved["model"]["head.bias"][0] == pytest.approx(len(updates) - 3, abs=0.05)
+    assert main("ddqn_atari", "--resume", "--run-dir", "run", "--total-steps", 192) == 0
+    assert load("run")["online"]["head.bias"][0] == len(updates)
+    assert load("run")["model"]["head.bias"][0] == pytest.approx(len(updates) - 3, abs=0.01)
+
+
 def test_learning_sees_clipped_rewards_and_the_log_sees_raw_ones(scripted, updates):
     saved = train("ddqn_atari", "run", "--n-step", 1)
     assert {reward for batch, _ in updates for reward in batch.rewards.flat} == {1}

@@ -56,7 +56,7 @@ def test_every_command_parses(command, monkeypatch):
     if module in SCRIPTS:
         parse_script(module, argv)
     elif module == "tools.peer":
-        assert len(argv) == 3
+        assert len(argv) in (3, 5)
     elif module.startswith("tools."):
         args = importlib.import_module(module).make_parser().parse_args(argv)
         if inner := getattr(args, "command", None):

@@ -49,13 +49,20 @@ def test_it_resumes_without_the_file_even_from_step_0(script, trained, catch):
     assert load("new")["step"] == 192
 
 
+def test_a_soft_target_and_its_online_network_both_start_as_the_files_agent(trained, catch):
+    new = start_from("ddqn_atari", trained("ddqn_atari") / "best.pt", "--target-tau", 0.1, *AT_ONCE)
+    old = load(trained("ddqn_atari"), "best.pt")["model"]
+    assert same(new["model"], old) and same(new["online"], old)
+
+
 def test_the_loaded_policy_fills_the_replay_and_exploration_goes_on_where_it_was():
     file = ROOT / "pretrained" / "ddqn_atari.pt"
-    saved = start_from("ddqn_atari", file, "--total-steps", 64)
+    brief = "--total-steps", 64, "--num-envs", 2
+    saved = start_from("ddqn_atari", file, *brief)
     assert column("new/progress.csv", "epsilon") == [pytest.approx(saved["config"]["eps_min"])]
     assert saved["config"]["target_return"] is None, "it would stop the run at once"
     shutil.rmtree("new")
-    start_from("ddqn_atari", file, "--total-steps", 64, "--schedule-start", 0)
+    start_from("ddqn_atari", file, *brief, "--schedule-start", 0)
     assert column("new/progress.csv", "epsilon") == [1]
 
 

@@ -130,7 +130,7 @@ def test_load_policy_acts_in_the_environments_own_terms(script, trained):
         return
     env = gym.make(load(trained(script))["config"]["env"])
     assert env.action_space.contains(policy.act(env.reset()[0]))
-    with pytest.raises(ValueError, match="not 9"):
+    with pytest.raises(ValueError, match=r"of shape \(\d,\), not \(9,\)"):
         policy.act(np.zeros(9))
 
 

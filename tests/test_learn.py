@@ -15,7 +15,7 @@ from helpers import A3C, GYM, ROOT, SCRIPTS, column, load, main, rows, same, tin
 from torch import nn
 from toy_envs import Counter
 
-from common.step import averaged, seed_for
+from common.step import seed_for
 
 every_script = pytest.mark.parametrize("script", SCRIPTS)
 
@@ -78,10 +78,6 @@ def test_build_envs_takes_ones_own_environment_whatever_the_default_task(script)
         Counter("box" if script != GYM[0] else "discrete"),
     )
     assert module.build_envs(module.parse_args([]), lambda: env, training=False).envs == [env]
-
-
-def test_losses_are_averaged_over_the_updates_that_had_them():
-    assert averaged([{"a": 1, "b": 5}, {"a": 2}]) == {"a": 1.5, "b": 5} and averaged([]) == {}
 
 
 def imports_of(path):

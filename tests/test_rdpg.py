@@ -147,7 +147,7 @@ def test_noise_is_correlated_and_fades():
 def test_noise_and_memory_restart_with_each_episode(monkeypatch):
     monkeypatch.setattr(rdpg, "ornstein_uhlenbeck", lambda noise, *_: noise + 0.1)
     env, flags = Counter(), "--warmup 0 --train-every 999 --noise-floor 1 --total-steps 6"
-    rdpg.train(rdpg.parse_args(tiny("rdpg", *flags.split())), lambda: env)
+    rdpg.train(rdpg.parse_args(tiny("rdpg", *flags.split(), "--no-normalize")), lambda: env)
     assert np.array_equal(env.received[:3], env.received[3:])
     assert not np.array_equal(env.received[0], env.received[1])
 

@@ -56,7 +56,8 @@ def test_a_resume_takes_a_new_learning_rate_and_records_it(script, trained, catc
     assert main(script, *RESUME, "--total-steps", 160, *rates) == 0
     assert main(script, *RESUME, "--total-steps", 200) == 0
     for name, weight in before["model"].items():
-        assert "moments" in name or torch.allclose(load("run")["model"][name], weight, atol=1e-20)
+        statistics = "moments" in name or "normalizer" in name
+        assert statistics or torch.allclose(load("run")["model"][name], weight, atol=1e-20)
     changes = json.loads(Path("run/config.json").read_text())["changes"]
     assert len(changes) == len(rates) / 2 and changes[0].endswith("to 1e-30 at step 96")
 

@@ -84,6 +84,9 @@ TRAPS = {
         Trap("step % n == 0", "ddqn::cadences_count_steps_over_all_games",
              "times_due(args.sync_every, step, num_envs)", "step % args.sync_every == 0",
              "np.diff(copies"),
+        Trap("tau on the wrong side", "ddqn::a_soft_target_trails_the_online_network_and_is_the_agent_that_is_saved",
+             "old.lerp_(new, tau)", "old.lerp_(new, 1 - tau)",
+             "assert [0.0, 0.75,"),
         Trap("RMSprop is never centred", "ddqn::both_rmsprop_rules_are_reachable",
              "centered=args.centered", "centered=False",
              "approx(first_step"),
@@ -94,7 +97,7 @@ TRAPS = {
              "np.sign(result.reward)", "result.reward",
              "batch.rewards"),
         Trap("evaluation draws from training's stream", "interface::a_seed_repeats_with_evaluation_on_or_off_from_a_notebook",
-             "rng, num_envs = np.random.default_rng(seed),", "rng = Policy.rng = np.random.default_rng(seed)\n    Policy.__init__ = lambda self, network, _: setattr(self, 'network', network)\n    _, num_envs = None,",
+             "rng, num_envs = np.random.default_rng(seed),", "rng = Policy.rng = np.random.default_rng(seed)\n    Policy.__init__ = lambda self, network, _, spaces: vars(self).update(network=network, spaces=spaces)\n    _, num_envs = None,",
              'at assert same(load("again")'),
     ],
     "a2c_atari.py": [

@@ -21,6 +21,7 @@ KEYS = {"script": str, "config": dict, "step": int, "spaces": dict, "model": dic
 # Settings that are younger than the first release, and the values that give its behaviour.
 AS_IT_WAS: dict[str, dict[str, Any]] = {
     "a3c_discrete": {"normalize": False, "image_layout": "flat"},
+    "ddqn_atari": {"target_tau": 0.0},
     "rdpg": {"normalize": False},
 }
 

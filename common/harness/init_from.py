@@ -76,7 +76,7 @@ def take_agent(
         checkpoint = {"model": model}  # a separate critic reads actions too, and so is new
     networks = {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
     for name, network in networks.items():
-        if name.startswith("target"):
+        if name.startswith("target") or name == "online":  # each pair starts equal
             source = "critic" if name == "target_critic" else "model"
             network.load_state_dict(networks[source].state_dict())
         elif name in checkpoint:

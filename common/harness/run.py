@@ -156,7 +156,8 @@ class Run(Task):
     def start(self, envs: Envs, agent: NamedTuple) -> None:
         """Open the folder. Each field of `agent` is saved; the first, which acts, as "model"."""
         (_, model), *others = agent._asdict().items()
-        self.enter_context(self.open(envs, model=model, **dict(others)))
+        parts = {name: part for name, part in others if part is not model}
+        self.enter_context(self.open(envs, model=model, **parts))
 
     def follow(
         self, reports: Iterable[Report], report_every: int | None = None
