@@ -1,4 +1,4 @@
-"""A2C on Atari: synchronous advantage actor-critic (Mnih et al. 2016, arXiv:1602.01783).
+"""A2C for Atari and other Discrete actions (Mnih et al. 2016, arXiv:1602.01783).
 
 Play a few steps in many games at once. Make each action likelier in proportion to how much better
 things went than the critic expected, and move the critic towards what happened:
@@ -8,10 +8,11 @@ things went than the critic expected, and move the critic towards what happened:
 
     python a2c_atari.py --env Pong --preset fast --target-return 18 --run-dir runs/a2c-pong
     python a2c_atari.py --eval runs/a2c-pong/latest.pt --eval-episodes 1 --video pong.mp4
-    python a2c_atari.py --env BreakoutNoFrameskip-v4
+    python a2c_atari.py --env CartPole-v1
 
 Unlike the paper, one learner steps all the games together, with DQN's larger network and a constant
 learning rate. `--preset fast` uses a small network, and lets the rate and the entropy bonus fall.
+Any task but Atari gets the `general` preset, which also normalises observations and rewards.
 
 Shapes: T steps in a rollout, N games, A actions.
 
@@ -71,11 +72,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "general": {  # for any task but Atari
         "num_steps": 8,
-        "entropy_loss_coefficient": 0.003,
-        "entropy_halved_at": 100_000,
+        "entropy_loss_coefficient": 0.02,
+        "entropy_halved_at": 30_000,
         "optimizer": "adam",
-        "lr": 1e-3,
-        "lr_halved_at": 300_000,
+        "lr": 2e-3,
+        "lr_halved_at": 100_000,
         "total_steps": 1_500_000,
         "eval_every": 0,
     },
@@ -178,13 +179,14 @@ class Rollout(NamedTuple):
     values: Tensor  # (T, N) likewise
     actions: Tensor  # (T, N)
     rewards: Tensor  # (T, N) clipped to -1, 0 or 1 on Atari, and elsewhere scaled
-    masks: Tensor  # (T, N) 0 where a life or a game ended
+    masks: Tensor  # (T, N) False where a life or a game ended
     cut_values: Tensor  # (T, N) V of the final frames where a game was truncated, else 0
     last_value: Tensor  # (N,) V of the frames that follow the rollout
 
 
 def sample_action(logits: Tensor, rng: np.random.Generator) -> np.ndarray:
-    """Sample from softmax(logits) by the Gumbel-max trick: add noise, and take the largest."""
+    """(N,) actions, each drawn from the softmax of its row of the (N, A) logits."""
+    # The Gumbel-max trick: add noise, and take the largest.
     return np.argmax(logits.detach().cpu().numpy() + rng.gumbel(size=logits.shape), axis=-1)
 
 
@@ -230,7 +232,10 @@ def collect_rollout(
 def n_step_returns(
     rewards: Tensor, masks: Tensor, cut_values: Tensor, last_value: Tensor, gamma: float
 ) -> Tensor:
-    """Discounted returns, bootstrapped from V at the rollout's end and at each truncation."""
+    """Discounted returns, bootstrapped from V at the rollout's end and at each truncation.
+
+    The arguments are the fields of a Rollout.
+    """
     returns = torch.empty_like(rewards)  # (T, N)
     future = last_value
     for t in reversed(range(len(rewards))):
@@ -253,7 +258,10 @@ def learning_rate_at(step: int, lr: float, total_steps: int, anneal: bool) -> fl
 def loss_terms(
     logits: Tensor, values: Tensor, actions: Tensor, returns: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The actor's loss, the critic's loss and the policy's entropy, each a mean over (T, N)."""
+    """The actor's loss, the critic's loss and the policy's entropy, each a mean over (T, N).
+
+    `logits` is (T, N, A), and the other arguments are (T, N).
+    """
     log_policy = logits.log_softmax(dim=-1)  # (T, N, A)
     log_probability = log_policy.gather(-1, actions.unsqueeze(-1)).squeeze(-1)  # (T, N)
     advantage = returns - values
@@ -270,7 +278,13 @@ def update(
     args: argparse.Namespace,
     step: int = 0,
 ) -> dict[str, float]:
-    """One gradient step on one rollout."""
+    """One gradient step on one rollout, with the gradient's norm clipped to `args.max_grad_norm`.
+
+    The weights of the terms are `args.actor_loss_coefficient`, `args.critic_loss_coefficient` and
+    `entropy_weight`. The discount is `args.gamma`.
+    """
+    entropy_weight = falling(args.entropy_loss_coefficient, step, args.entropy_halved_at)
+
     returns = n_step_returns(
         rollout.rewards, rollout.masks, rollout.cut_values, rollout.last_value, args.gamma
     )
@@ -280,7 +294,7 @@ def update(
     loss = (
         args.actor_loss_coefficient * actor_loss
         + args.critic_loss_coefficient * critic_loss
-        - falling(args.entropy_loss_coefficient, step, args.entropy_halved_at) * entropy
+        - entropy_weight * entropy
     )
     optimizer.zero_grad()
     loss.backward()

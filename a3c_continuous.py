@@ -129,17 +129,18 @@ class Rollout(NamedTuple):
     values: Tensor  # (T, N) likewise
     actions: Tensor  # (T, N, A) as sampled, not as clipped
     rewards: Tensor  # (T, N) raw
-    masks: Tensor  # (T, N) 0 where an episode ended
+    masks: Tensor  # (T, N) False where an episode ended
     cut_values: Tensor  # (T, N) V of the final observation of a truncated episode, else 0
     last_value: Tensor  # (N,) V of the observation that follows the rollout
 
 
 def gaussian_log_density(action: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-    """log N(action; mean, variance), in log space: the density itself would underflow to 0."""
+    """log N(action; mean, variance) for each entry, even where the density underflows to 0."""
     return -0.5 * ((action - mean).square() / variance + (2 * math.pi * variance).log())
 
 
 def gaussian_entropy(variance: Tensor) -> Tensor:
+    """For each entry."""
     return 0.5 * (2 * math.pi * math.e * variance).log()
 
 
@@ -186,7 +187,10 @@ def returns_and_advantages(
     gamma: float,
     gae_lambda: float,
 ) -> tuple[Tensor, Tensor]:
-    """n-step returns for the critic and generalised advantages for the actor, both (T, N)."""
+    """n-step returns for the critic and generalised advantages for the actor, both (T, N).
+
+    The tensors are the fields of a Rollout, and `values` is detached.
+    """
     rewards = rewards + gamma * cut_values  # a truncated episode bootstraps
     next_values = masks * torch.cat([values[1:], last_value.unsqueeze(0)])
     deltas = rewards + gamma * next_values - values  # TD errors
@@ -205,15 +209,19 @@ def learning_rate_at(step: int, lr: float, total_steps: int, anneal: bool) -> fl
 
 
 def a3c_loss(rollout: Rollout, args: argparse.Namespace) -> tuple[Tensor, dict[str, float]]:
-    """Summed over time and averaged over environments. Also returns what is worth logging."""
+    """Summed over time and averaged over environments. Also returns what is worth logging.
+
+    It takes `gamma`, `gae_lambda` and `entropy_loss_coefficient` from `args`.
+    """
     rewards, masks, cut_values = rollout.rewards, rollout.masks, rollout.cut_values
     values, last_value = rollout.values, rollout.last_value
+
     returns, advantages = returns_and_advantages(
         rewards, masks, cut_values, values.detach(), last_value, args.gamma, args.gae_lambda
     )
     log_densities = gaussian_log_density(rollout.actions, rollout.means, rollout.variances)
     log_probability = log_densities.sum(dim=-1)  # (T, N) the dimensions are independent
-    entropy = gaussian_entropy(rollout.variances).sum(dim=-1)
+    entropy = gaussian_entropy(rollout.variances).sum(dim=-1)  # (T, N)
     actor_loss = -advantages * log_probability
     critic_loss = 0.5 * (returns - values).square()
     loss = actor_loss + 0.5 * critic_loss - args.entropy_loss_coefficient * entropy
@@ -224,7 +232,10 @@ def a3c_loss(rollout: Rollout, args: argparse.Namespace) -> tuple[Tensor, dict[s
 def update(
     local: nn.Module, optimizer: SharedAdam, loss: Tensor, lr: float, max_norm: float
 ) -> None:
-    """Hogwild: apply the local gradient to the shared weights with no lock, so it may be stale."""
+    """Hogwild: apply the local gradient to the shared weights with no lock, so it may be stale.
+
+    Its norm is clipped first. The optimiser takes one gradient a weight: `step(gradients, lr)`.
+    """
     local.zero_grad()
     loss.backward()
     nn.utils.clip_grad_norm_(local.parameters(), max_norm)

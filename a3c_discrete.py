@@ -12,6 +12,7 @@ shared weights without waiting for one another. The advantage is GAE (Schulman e
 
 Unlike the paper, the memory is a GRU over single frames and the optimiser is a shared Adam.
 `--preset fast` uses the smaller `motion` network, and a worker a core with many environments each.
+On any task but Atari, observations and rewards are normalised.
 
 Shapes: T steps in a rollout, N environments in a worker, A actions.
 
@@ -85,7 +86,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 PRESETS["general"] = PRESETS["fast"] | {  # what "fast" means on any task but Atari
-    "entropy_loss_coefficient": 0.003,
+    "entropy_halved_at": 30_000,
+    "lr": 2e-3,
+    "lr_halved_at": 100_000,
     "total_steps": 1_500_000,
 }
 
@@ -184,13 +187,14 @@ class Rollout(NamedTuple):
     values: Tensor  # (T, N) likewise
     actions: Tensor  # (T, N)
     rewards: Tensor  # (T, N) clipped on Atari, and elsewhere scaled
-    masks: Tensor  # (T, N) 0 where an episode ended, or under --life-ends-return a life
+    masks: Tensor  # (T, N) False where an episode ended, or under --life-ends-return a life
     cut_values: Tensor  # (T, N) V of the final observation of a truncated episode, else 0
     last_value: Tensor  # (N,) V of the observation that follows the rollout
 
 
 def sample_action(logits: Tensor, rng: np.random.Generator) -> np.ndarray:
-    """Sample from softmax(logits) by the Gumbel-max trick: add noise, and take the largest."""
+    """(N,) actions, each drawn from the softmax of its row of the (N, A) logits."""
+    # The Gumbel-max trick: add noise, and take the largest.
     return np.argmax(logits.detach().numpy() + rng.gumbel(size=logits.shape), axis=-1)
 
 
@@ -238,7 +242,10 @@ def collect_rollout(
 
 
 def discounted_sums(terms: Tensor, masks: Tensor, discount: float) -> Tensor:
-    """sums[t] = terms[t] + discount * sums[t + 1], starting afresh at each episode's end."""
+    """sums[t] = terms[t] + discount * sums[t + 1], starting afresh at each episode's end.
+
+    All are (T, N), and `masks` is False at an episode's last step. No gradient is needed.
+    """
 
     def backwards(segment: np.ndarray) -> np.ndarray:
         # This filter is y[t] = x[t] + discount * y[t - 1], so time is reversed on the way through.
@@ -259,7 +266,10 @@ def returns_and_advantages(
     gamma: float,
     gae_lambda: float,
 ) -> tuple[Tensor, Tensor]:
-    """n-step returns for the critic and generalised advantages for the actor, both (T, N)."""
+    """n-step returns for the critic and generalised advantages for the actor, both (T, N).
+
+    The tensors are the fields of a Rollout, and `values` is detached.
+    """
     rewards = rewards + gamma * cut_values  # a truncated episode bootstraps
     next_values = masks * torch.cat([values[1:], last_value.unsqueeze(0)])
     deltas = rewards + gamma * next_values - values  # TD errors
@@ -281,26 +291,34 @@ def learning_rate_at(step: int, lr: float, total_steps: int, anneal: bool) -> fl
 def a3c_loss(
     rollout: Rollout, args: argparse.Namespace, step: int = 0
 ) -> tuple[Tensor, dict[str, float]]:
-    """Summed over time and averaged over environments. Also returns what is worth logging."""
+    """Summed over time and averaged over environments. Also returns what is worth logging.
+
+    It takes `gamma`, `gae_lambda` and `critic_loss_coefficient` from `args`.
+    """
     rewards, masks, cut_values = rollout.rewards, rollout.masks, rollout.cut_values
     values, last_value = rollout.values, rollout.last_value
+    entropy_weight = falling(args.entropy_loss_coefficient, step, args.entropy_halved_at)
+
     returns, advantages = returns_and_advantages(
         rewards, masks, cut_values, values.detach(), last_value, args.gamma, args.gae_lambda
     )
     log_policy = rollout.logits.log_softmax(dim=-1)  # (T, N, A)
     log_probability = log_policy.gather(-1, rollout.actions.unsqueeze(-1)).squeeze(-1)  # (T, N)
-    entropy = -(log_policy.exp() * log_policy).sum(dim=-1)
+    entropy = -(log_policy.exp() * log_policy).sum(dim=-1)  # (T, N)
     actor_loss = -advantages * log_probability
     critic_loss = 0.5 * (returns - values).square()
-    bonus = falling(args.entropy_loss_coefficient, step, args.entropy_halved_at) * entropy
-    loss = (actor_loss + args.critic_loss_coefficient * critic_loss - bonus).sum(dim=0).mean()
+    loss = actor_loss + args.critic_loss_coefficient * critic_loss - entropy_weight * entropy
+    loss = loss.sum(dim=0).mean()
     return loss, {"loss": loss.item(), "entropy": entropy.mean().item()}
 
 
 def update(
     local: nn.Module, optimizer: SharedAdam, loss: Tensor, lr: float, max_norm: float
 ) -> None:
-    """Hogwild: apply the local gradient to the shared weights with no lock, so it may be stale."""
+    """Hogwild: apply the local gradient to the shared weights with no lock, so it may be stale.
+
+    Its norm is clipped first. The optimiser takes one gradient a weight: `step(gradients, lr)`.
+    """
     local.zero_grad()
     loss.backward()
     nn.utils.clip_grad_norm_(local.parameters(), max_norm)

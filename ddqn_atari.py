@@ -1,4 +1,4 @@
-"""Double DQN on Atari (van Hasselt, Guez and Silver 2016, arXiv:1509.06461).
+"""Double DQN, for Atari and other Discrete actions (van Hasselt et al. 2016, arXiv:1509.06461).
 
 Q-learning moves Q(s, a) towards r + gamma * max Q(s', .). A maximum over noisy estimates is too
 high, so Double DQN lets the online network choose the action and the target network value it:
@@ -7,11 +7,12 @@ high, so Double DQN lets the online network choose the action and the target net
 
     python ddqn_atari.py --env Pong --preset fast --target-return 18 --run-dir runs/pong
     python ddqn_atari.py --eval runs/pong/latest.pt --eval-episodes 1 --video pong.mp4
-    python ddqn_atari.py --env BreakoutNoFrameskip-v4
+    python ddqn_atari.py --env CartPole-v1
 
-Unlike the paper, the defaults run 10M steps rather than 50M, use Adam rather than RMSprop, and go
-on lowering epsilon below 0.1. `--preset fast` adds a tiny network, a dueling head, n-step returns,
-many games at once, and a falling learning rate.
+Unlike the paper, Atari's defaults run 10M steps rather than 50M, use Adam rather than RMSprop, and
+go on lowering epsilon below 0.1. `--preset fast` adds a tiny network, a dueling head, n-step
+returns, many games at once, and a falling learning rate. Any other task gets the `general` preset,
+which also normalises observations and rewards, and has a Polyak-averaged target network.
 
 Shapes: N games, B transitions in a batch, n steps in a transition, A actions.
 
@@ -83,7 +84,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "general": {  # for any task but Atari
         "dueling": True,
         "num_envs": 16,
-        "n_step": 3,
+        "n_step": 5,
         "buffer_size": 100_000,
         "batch_size": 64,
         "burnin": 1_000,
@@ -242,9 +243,10 @@ def epsilon_greedy(
 def n_step_return(
     rewards: Tensor, steps: Tensor, terminal: Tensor, gamma: float
 ) -> tuple[Tensor, Tensor]:
-    """The discounted sum of (B, n) rewards, and the discount of the value that follows them.
+    """The discounted sum of (B, n) rewards, and the discount of the value that follows: both (B,).
 
-    `steps` is n, or fewer where an episode ended. The rewards after that are 0.
+    `steps` (B,) is n, or fewer where an episode ended. The rewards after that are 0. `terminal`
+    (B,) is True where it ended in a terminal state, and not at a time limit.
     """
     powers = gamma ** torch.arange(rewards.shape[1], device=rewards.device)
     discount = torch.where(terminal, 0.0, gamma**steps)  # a terminal state has no value
@@ -254,7 +256,10 @@ def n_step_return(
 def double_q_target(
     reward: Tensor, discount: Tensor, chooser_q: Tensor, target_q: Tensor
 ) -> Tensor:
-    """One network's Q(s', .) picks the next action, and the other's says what it is worth."""
+    """One network's Q(s', .) picks the next action, and the other's says what it is worth.
+
+    `reward` and `discount` are (B,), and `chooser_q` and `target_q` are (B, A).
+    """
     best = chooser_q.argmax(dim=1, keepdim=True)  # (B, 1)
     return reward + discount * target_q.gather(1, best).squeeze(1)  # (B,)
 
@@ -284,11 +289,15 @@ def update(
     gamma: float,
     double: bool = True,
 ) -> dict[str, float]:
-    """One gradient step on the Huber loss between Q(s, a) and its target."""
+    """One gradient step on the mean Huber loss between Q(s, a) and its n-step target.
+
+    Without `double` the target network also chooses the next action, as in plain DQN.
+    """
     tensor = functools.partial(torch.as_tensor, device=next(online.parameters()).device)
     frames, next_frames = tensor(batch.observation), tensor(batch.next_observation)  # (B, 4, H, W)
     action, rewards = tensor(batch.action), tensor(batch.rewards)  # (B,), (B, n)
     steps, terminal = tensor(batch.steps), tensor(batch.terminal)  # (B,)
+
     with torch.no_grad():
         reward, discount = n_step_return(rewards, steps, terminal, gamma)
         target_q = target(next_frames)  # (B, A)

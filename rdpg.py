@@ -222,14 +222,23 @@ def q_targets(
     rewards: Tensor,
     discounts: Tensor,
 ) -> Tensor:
-    """r_t + discount_t Q'(h_t+1, mu'(h_t+1)). Unroll all T + 1 steps, then drop the first."""
+    """r_t + discount_t Q'(h_t+1, mu'(h_t+1)), where h_t+1 starts at the window's first step.
+
+    `observations` and `previous_actions` are (T + 1, B, ...). The others and the result are (T, B).
+    """
     unbounded, _ = target_actor(observations, previous_actions)
     q = target_critic(observations, previous_actions, unbounded.tanh())  # (T + 1, B)
     return rewards + discounts * q[1:]
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """The mean of the values where `mask` is True."""
     return values.where(mask, 0).sum() / mask.sum().clamp(min=1)
+
+
+def saturation(unbounded: Tensor) -> Tensor:  # (T, B, A) to (T, B)
+    """How far an actor's outputs lie beyond +-1.5, where the gradient of tanh vanishes."""
+    return (unbounded.abs() - 1.5).relu().square().mean(dim=-1)
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor, lr: float) -> None:
@@ -244,34 +253,37 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor, lr: float) -> None:
 
 @torch.no_grad()
 def soft_update(target: nn.Module, source: nn.Module, tau: float) -> None:
+    """Polyak averaging: move each of the target's weights a share `tau` of the way."""
     for old, new in zip(target.parameters(), source.parameters(), strict=True):
         old.lerp_(new, tau)
 
 
 def update(agent: Agent, batch: Sequences, args: argparse.Namespace, step: int) -> dict[str, float]:
-    """One step for the critic, then one for the actor against the critic as it now is."""
+    """One step for the critic, then one for the actor against the critic as it now is.
+
+    The critic has the Huber loss, and the actor's loss adds `args.action_penalty` times its
+    `saturation`. Then both targets move by `args.tau`. `descend` takes one gradient step.
+    """
     actor, critic, target_actor, target_critic, actor_optimizer, critic_optimizer = agent
-    tensor = functools.partial(torch.as_tensor, device=actor.history.embed.weight.device)
+    tensor = functools.partial(torch.as_tensor, device=next(actor.parameters()).device)
     observations = tensor(batch.observations)  # (T + 1, B, observation)
     previous_actions = tensor(batch.previous_actions)  # (T + 1, B, A)
     mask = tensor(batch.mask)  # (T, B) False on context steps and on padding
-    rewards = args.reward_scale * tensor(batch.rewards)  # (T, B)
-    discounts = torch.where(tensor(batch.terminal), 0.0, args.gamma)  # no bootstrap if terminal
+    rewards, terminal = args.reward_scale * tensor(batch.rewards), tensor(batch.terminal)  # (T, B)
+    critic_lr = learning_rate_at(step, args.critic_lr, args.total_steps, args.anneal_lr)
+    actor_lr = learning_rate_at(step, args.actor_lr, args.total_steps, args.anneal_lr)
+
+    discounts = torch.where(terminal, 0.0, args.gamma)  # no bootstrap from a terminal state
     y = q_targets(target_actor, target_critic, observations, previous_actions, rewards, discounts)
     seen, previous = observations[:-1], previous_actions[:-1]  # the history at each of the T steps
     taken = previous_actions[1:]  # the action at step t is the one before observation t + 1
-
-    q = critic(seen, previous, taken)
+    q = critic(seen, previous, taken)  # (T, B)
     critic_loss = masked_mean(nn.functional.smooth_l1_loss(q, y, reduction="none"), mask)
-    critic_lr = learning_rate_at(step, args.critic_lr, args.total_steps, args.anneal_lr)
     descend(critic_optimizer, critic_loss, critic_lr)
 
     unbounded, _ = actor(seen, previous)
-    excess = (unbounded.abs() - 1.5).relu()  # beyond this tanh saturates, and its gradient vanishes
-    penalty = args.action_penalty * excess.square().mean(dim=-1)
     policy_q = critic(seen, previous, unbounded.tanh())  # Q(h, mu(h)), which the actor maximises
-    actor_loss = masked_mean(penalty - policy_q, mask)
-    actor_lr = learning_rate_at(step, args.actor_lr, args.total_steps, args.anneal_lr)
+    actor_loss = masked_mean(args.action_penalty * saturation(unbounded) - policy_q, mask)
     descend(actor_optimizer, actor_loss, actor_lr)
 
     soft_update(target_actor, actor, args.tau)
