@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
+# On Linux, PyPI's torch brings 3 GB of CUDA. To have it, for a GPU: make demo TORCH_INDEX=
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
 .PHONY: demo test lint check-source traps test-slurm
 
@@ -33,6 +35,9 @@ lint: .venv/.installed-dev
 .venv/.installed: requirements.txt constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
+	test -z "$(TORCH_INDEX)" \
+		|| $(BIN)/python -m pip install torch -c constraints.txt --no-deps --retries 0 --index-url "$(TORCH_INDEX)" \
+		|| echo "torch's CPU build is out of reach, so PyPI's will be used"
 	$(BIN)/python -m pip install -r requirements.txt -c constraints.txt
 	touch $@
 

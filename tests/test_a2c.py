@@ -14,10 +14,23 @@ def rollout_of(network, *flags, steps=12):
     return a2c.collect_rollout(network, games, games.reset(0), steps, np.random.default_rng(0))[0]
 
 
+def test_actions_are_drawn_from_the_softmax():
+    logits = (tensor([0.1, 0.2, 0.7]).log() + 3).repeat(20_000, 1).requires_grad_()
+    actions = a2c.sample_action(logits, np.random.default_rng(0))
+    shares = np.bincount(actions, minlength=3) / len(logits)
+    assert shares.tolist() == pytest.approx([0.1, 0.2, 0.7], abs=0.015)
+
+
 def test_returns_stop_at_an_episodes_end():
-    rewards, masks = torch.ones(3, 1), tensor([[1], [0], [1]])
+    rewards, masks = torch.ones(3, 1), tensor([[True], [False], [True]])
     returns = a2c.n_step_returns(rewards, masks, torch.zeros(3, 1), tensor([10.0]), 0.5)
     assert returns.flatten().tolist() == [1.5, 1, 6]
+
+
+def test_a_truncated_episodes_return_bootstraps_from_its_cut_value():
+    masks, cut_values = tensor([[True], [False], [True]]), tensor([[0.0], [6], [0]])
+    returns = a2c.n_step_returns(torch.ones(3, 1), masks, cut_values, tensor([10.0]), 0.5)
+    assert returns.flatten().tolist() == [3, 4, 6]
 
 
 def test_a_rollout_has_no_false_transition_and_ends_returns_at_a_lost_life(scripted):
@@ -47,11 +60,33 @@ def test_loss_terms_and_their_gradients():
     assert values.grad is None
 
 
+def test_loss_terms_are_means_over_steps_and_games():
+    zeros, returns = torch.zeros(2, 3), tensor([[1.0, 2, 3], [0, 0, 0]])
+    terms = a2c.loss_terms(torch.zeros(2, 3, 4), zeros, zeros.long(), returns)
+    assert [term.item() for term in terms] == pytest.approx([np.log(4), 14 / 6, np.log(4)])
+
+
+def one_step_rollout(logits, value, reward=0.0):
+    """Action 0 ends the episode."""
+    zeros = torch.zeros(1, 1)
+    ended = zeros + reward, zeros.bool(), zeros, zeros[0]
+    return a2c.Rollout(logits[None, None], value[None], zeros.long(), *ended)
+
+
+def test_each_update_steps_along_its_own_weighted_gradient():
+    layer = torch.nn.Linear(1, 1)  # its bias is V
+    layer.bias.data.zero_()
+    args = a2c.parse_args("--critic-loss-coefficient 0.25 --max-grad-norm 99".split())
+    optimizer = torch.optim.SGD(layer.parameters(), 1)
+    for _ in range(2):
+        a2c.update(layer, optimizer, one_step_rollout(torch.zeros(2), layer.bias, 8.0), args)
+    assert layer.bias.item() == pytest.approx(6)
+
+
 def test_the_entropy_bonus_evens_the_policy_out_and_the_gradient_is_clipped():
     layer = torch.nn.Linear(1, 2)
     layer.bias.data = tensor([1.0, 0])
-    zeros = torch.zeros(1, 1)
-    rollout = a2c.Rollout(layer(zeros)[None], zeros, zeros.long(), zeros, zeros, zeros, zeros[0])
+    rollout = one_step_rollout(layer(torch.zeros(1)), torch.zeros(1))
     args = a2c.parse_args(["--entropy-loss-coefficient", "100"])
     a2c.update(layer, torch.optim.SGD(layer.parameters(), 1), rollout, args)
     assert layer.bias.tolist() == pytest.approx([1 - 0.5 / 2**0.5, 0.5 / 2**0.5])
@@ -59,9 +94,9 @@ def test_the_entropy_bonus_evens_the_policy_out_and_the_gradient_is_clipped():
 
 def test_the_entropy_bonus_falls_with_the_step():
     def pull(step):
-        layer, zeros = torch.nn.Linear(1, 2), torch.zeros(1, 1)
+        layer = torch.nn.Linear(1, 2)
         layer.bias.data = tensor([1.0, 0])
-        rollout = a2c.Rollout(layer(zeros)[None], zeros, zeros.long(), *[zeros] * 3, zeros[0])
+        rollout = one_step_rollout(layer(torch.zeros(1)), torch.zeros(1))
         args = a2c.parse_args(["--entropy-halved-at", "50"])
         a2c.update(layer, torch.optim.SGD(layer.parameters(), 1), rollout, args, step)
         return layer.bias[1].item()

@@ -49,11 +49,24 @@ def learning(script, args, shared, make_env=None):
     return script.learn(args, script.build_envs(args, make_env), agent, seed=0)
 
 
+def test_actions_are_drawn_from_the_softmax():
+    logits = (tensor([0.1, 0.2, 0.7]).log() + 3).repeat(20_000, 1).requires_grad_()
+    actions = discrete.sample_action(logits, np.random.default_rng(0))
+    shares = np.bincount(actions, minlength=3) / len(logits)
+    assert shares.tolist() == pytest.approx([0.1, 0.2, 0.7], abs=0.015)
+
+
+def test_discounted_sums_run_backwards_within_each_episode():
+    terms = tensor([[1.0, 1], [2, 2], [4, 4], [8, 8]])
+    masks = tensor([[True, True], [True, False], [True, True], [True, True]])
+    assert discrete.discounted_sums(terms, masks, 0.5).T.tolist() == [[4, 6, 8, 8], [2, 2, 8, 8]]
+
+
 @both
 def test_returns_do_not_cross_an_episodes_end(script):
     zeros = torch.zeros(4, 1)
     found = script.returns_and_advantages(
-        series(0, 0, 1, 1), series(1, 0, 1, 1), zeros, zeros, zeros[0], 0.99, 1.0
+        series(0, 0, 1, 1), series(1, 0, 1, 1).bool(), zeros, zeros, zeros[0], 0.99, 1.0
     )
     assert [x.flatten().tolist() for x in found] == [pytest.approx([0, 0, 1.99, 1])] * 2
 
@@ -113,14 +126,40 @@ def test_gradients_flow_back_through_time(script):
     assert torch.autograd.grad(rollout.values[2], features[0])[0].any()
 
 
+@both
+def test_an_update_gives_the_shared_optimiser_a_fresh_and_clipped_gradient(script):
+    local, given = torch.nn.Linear(2, 1, bias=False), []
+
+    class Optimizer:
+        def step(self, gradients, lr):
+            given.append([*next(iter(gradients)).flatten().tolist(), lr])
+
+    for slope in tensor([3.0, 4]), tensor([30.0, 40]), tensor([1.0, 0]):
+        script.update(local, Optimizer(), local(slope).sum(), 0.1, 10)
+    assert given == [pytest.approx(row) for row in ([3, 4, 0.1], [6, 8, 0.1], [1, 0, 0.1])]
+
+
+def test_continuous_loss_is_summed_over_time_and_action_dimensions():
+    ones, values = torch.ones(2, 3, 4), torch.ones(2, 3, requires_grad=True)  # T 2, N 3, A 4
+    zeros = torch.zeros(2, 3)
+    ended = zeros + 3, zeros.bool(), zeros, zeros[0]
+    rollout = continuous.Rollout(ones, 0 * ones, ones, values, ones, *ended)
+    args = continuous.parse_args(["--entropy-loss-coefficient", "0.5"])
+    loss, _ = continuous.a3c_loss(rollout, args)
+    assert loss.item() == pytest.approx(2 * (2 * 4 * 1.4189 + 0.25 * 4 - 0.5 * 4 * 1.4189), 1e-4)
+    loss.backward()
+    assert values.grad.flatten().tolist() == pytest.approx([-1 / 3] * 6)
+
+
 def test_discrete_loss_is_summed_over_time():
-    logits, values = torch.zeros(2, 1, 2, requires_grad=True), series(1, 1).requires_grad_()
-    zeros = torch.zeros(2, 1)
-    rollout = discrete.Rollout(logits, values, zeros.long(), series(3, 3), zeros, zeros, zeros[0])
+    logits, values = torch.zeros(2, 3, 2, requires_grad=True), torch.ones(2, 3, requires_grad=True)
+    zeros = torch.zeros(2, 3)
+    ended = zeros + 3, zeros.bool(), zeros, zeros[0]
+    rollout = discrete.Rollout(logits, values, zeros.long(), *ended)
     loss, _ = discrete.a3c_loss(rollout, discrete.parse_args([]))
     assert loss.item() == pytest.approx(2 * (2 * math.log(2) + 0.25 * 4 - 0.01 * math.log(2)))
     loss.backward()
-    assert values.grad.flatten().tolist() == [-1, -1]
+    assert values.grad.flatten().tolist() == pytest.approx([-1 / 3] * 6)
     later, _ = discrete.a3c_loss(rollout, discrete.parse_args(["--entropy-halved-at", "50"]), 150)
     assert (later - loss).item() == pytest.approx(2 * 0.0075 * math.log(2), rel=1e-3)
 
@@ -195,13 +234,16 @@ def test_two_workers_learn_to_remember(script, capsys):
     )
 
 
-def test_gaussian_formulas():
+def test_the_gaussians_entropy():
+    entropy = continuous.gaussian_entropy(tensor([1.0, 4, 0.01]))
+    assert entropy.tolist() == pytest.approx([1.4189, 2.1121, -0.8836], abs=1e-4)
+
+
+def test_the_gaussians_log_density_even_far_out():
     action, mean, variance = tensor([0.3, 40.0]), tensor([-1.0, 0.0]), tensor([4.0, 0.01])
     reference = torch.distributions.Normal(mean, variance.sqrt())
     found = continuous.gaussian_log_density(action, mean, variance)
-    assert torch.allclose(found, reference.log_prob(action))
-    assert torch.allclose(continuous.gaussian_entropy(variance), reference.entropy())
-    assert continuous.gaussian_entropy(tensor(1.0)).item() == pytest.approx(1.4189, abs=1e-4)
+    assert found.tolist() == pytest.approx(reference.log_prob(action).tolist(), rel=1e-5)
 
 
 def test_with_no_advantage_a_step_raises_the_variance():

@@ -39,6 +39,21 @@ def test_an_update_moves_only_the_actions_taken_by_the_huber_slope(double, y):
     assert target.q.grad is None
 
 
+def test_each_update_steps_along_its_own_gradient():
+    online, target = Table([[0.0, 0], [0, 0]]), Table([[0.0, 0], [0, 0]])
+    batch = Transitions(*map(np.array, ([0], [1], np.float32([[9]]), [1], [True], [1])))
+    optimizer = torch.optim.SGD(online.parameters(), 0.25)
+    for _ in range(2):
+        ddqn.update(online, target, optimizer, batch, 0.5)
+    assert online.q.tolist() == [[0, 0.5], [0, 0]]
+
+
+def test_a_soft_update_moves_only_the_target_and_by_tau():
+    online, target = Table([8.0, -4]), Table([4.0, 4])
+    ddqn.soft_update(target, online, 0.25)
+    assert [target.q.tolist(), online.q.tolist()] == [[5, 2], [8, -4]]
+
+
 def test_n_step_returns_discount_by_the_steps_really_taken():
     rewards = tensor([[1.0, 2, 4], [1, 2, 0], [1, 0, 0]])
     reward, discount = ddqn.n_step_return(rewards, tensor([3, 2, 1]), tensor([0, 0, 1]).bool(), 0.5)

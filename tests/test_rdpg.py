@@ -64,7 +64,66 @@ def test_targets_unroll_from_the_first_observation_without_gradients():
     for t in range(5):
         history = observations[: t + 2], actions[: t + 2]
         value = critic(*history, actor(*history)[0].tanh())[-1]
-        assert torch.allclose(y[t], rewards[t] + 0.5 * value, atol=1e-6)
+        assert y[t].tolist() == pytest.approx((rewards[t] + 0.5 * value).tolist(), abs=1e-6)
+
+
+def test_a_masked_mean_counts_only_what_the_mask_keeps():
+    values, mask = torch.tensor([[1.0, 3], [8, 1e6]]), torch.tensor([[True, True], [True, False]])
+    assert rdpg.masked_mean(values, mask).item() == 4
+
+
+class ConstantActor(torch.nn.Module):
+    def __init__(self, output):
+        super().__init__()
+        self.output = torch.nn.Parameter(torch.tensor(output))
+
+    def forward(self, observations, previous_actions, state=None):
+        return self.output.expand_as(previous_actions), None
+
+
+class LinearCritic(torch.nn.Module):
+    """Q is a slope times the action, plus a constant."""
+
+    def __init__(self, slope, constant):
+        super().__init__()
+        self.weights = torch.nn.Parameter(torch.tensor([slope, constant]))
+
+    def forward(self, observations, previous_actions, actions):
+        return self.weights[0] * actions.squeeze(-1) + self.weights[1]
+
+
+def test_a_soft_update_moves_only_the_target_and_by_tau():
+    online, target = LinearCritic(8.0, -4.0), LinearCritic(4.0, 4.0)
+    rdpg.soft_update(target, online, 0.25)
+    assert [target.weights.tolist(), online.weights.tolist()] == [[5, 2], [8, -4]]
+
+
+def after_a_small_update(actor_output=0.0):
+    """Actions 1 and -1 pay 1 and -0.5, and the episode ends. Then comes a step of padding."""
+    networks = [ConstantActor(actor_output), LinearCritic(0.0, 0.0)]
+    optimizers = [torch.optim.SGD(network.parameters(), 1) for network in networks]
+    parts = [*networks, ConstantActor(0.0), LinearCritic(0.0, 4.0), *optimizers]
+    actions = torch.tensor([0.0, 1, -1, 9]).reshape(4, 1, 1)
+    rewards = torch.tensor([[1.0], [-0.5], [9]])
+    terminal, mask = torch.tensor([[[0], [1], [0]], [[1], [1], [0]]]).bool()
+    flags = "--gamma 0.5 --reward-scale 1 --critic-lr 1 --actor-lr 1 --target-tau 0.25"
+    update(parts, Sequences(torch.zeros(4, 1, 1), actions, rewards, terminal, mask), *flags.split())
+    return rdpg.Agent(*parts)
+
+
+def test_the_critic_steps_down_the_huber_loss_of_the_actions_taken():
+    assert after_a_small_update().critic.weights.tolist() == pytest.approx([0.75, 0.25])
+
+
+def test_the_actor_steps_up_the_new_critic_through_tanh_and_back_from_saturation():
+    outputs = [after_a_small_update(start).actor.output.item() for start in (0.0, 1.0, 21.5)]
+    assert outputs == pytest.approx([0.75, 1.315, 21.1], abs=1e-3)
+
+
+def test_both_targets_move_after_both_steps():
+    new = after_a_small_update()
+    moved = [new.target_actor.output.item(), *new.target_critic.weights.tolist()]
+    assert moved == pytest.approx([0.1875, 0.1875, 3.0625])
 
 
 @pytest.mark.parametrize(("truncate", "target"), [(True, 6), (False, 1)])
@@ -135,12 +194,15 @@ def test_plus_and_minus_one_are_the_bounds():
     assert to_bounds(actions, spaces).tolist() == [[0, -5], [1, 20], [0.5, 7.5], [0, 20]]
 
 
-def test_noise_is_correlated_and_fades():
+def test_noise_is_correlated_and_pulled_back_to_zero():
     rng, walk = np.random.default_rng(0), [np.zeros(4000)]
     for _ in range(40):
         walk.append(rdpg.ornstein_uhlenbeck(walk[-1], 0.15, 0.2, rng))
     assert np.corrcoef(walk[-1], walk[-2])[0, 1] == pytest.approx(0.85, abs=0.02)
     assert walk[-1].std() == pytest.approx(0.2 / (1 - 0.85**2) ** 0.5, rel=0.05)
+
+
+def test_noise_fades_after_the_warm_up():
     assert [rdpg.noise_scale_at(step, 10, 100, 0.2) for step in (0, 60, 999)] == [1, 0.5, 0.2]
 
 

@@ -1,4 +1,4 @@
-"""Two small tasks with Discrete actions, for the tests and the benchmark.
+"""Small tasks with Discrete actions, for the tests, the benchmark and the experiments.
 
 python ddqn_atari.py --env tools.small_tasks:Colours-v0 --max-minutes 1
 python a2c_atari.py --env tools.small_tasks:Swing-v0 --max-minutes 1
@@ -77,5 +77,24 @@ class Swing(gym.Env):
         return self.observe(), -1.0, abs(math.degrees(self.angle)) >= self.goal, False, {}
 
 
+class Roulette(gym.Env):
+    """Every bet wins or loses 1 with even odds, whatever is shown. So every true Q-value is 0."""
+
+    def __init__(self, bets: int = 20) -> None:
+        self.observation_space = gym.spaces.Box(-1, 1, (8,))
+        self.action_space = gym.spaces.Discrete(bets)
+
+    def observe(self) -> np.ndarray:
+        return self.np_random.uniform(-1, 1, 8).astype(np.float32)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        return self.observe(), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+        return self.observe(), 1.0 if self.np_random.random() < 0.5 else -1.0, False, False, {}
+
+
+gym.register("Roulette-v0", f"{__name__}:Roulette", max_episode_steps=100)
 gym.register("Colours-v0", f"{__name__}:Colours")
 gym.register("Swing-v0", f"{__name__}:Swing", max_episode_steps=500)

@@ -27,6 +27,10 @@ for script in "${scripts[@]}"; do
     fi
 done
 if [[ -z ${SLURM_JOB_ID:-} || -z ${SLURM_ARRAY_TASK_ID:-} ]]; then
+    if ! command -v sbatch >/dev/null; then
+        echo "error: there is no sbatch here. On one machine, use: python tools/sweep.py --help" >&2
+        exit 2
+    fi
     # The settings travel in the environment, which some sites do not pass on by default.
     exec sbatch --array="0-$((runs - 1))" --export=ALL "$@" "$0"
 fi

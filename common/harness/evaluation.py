@@ -5,6 +5,7 @@ import contextlib
 import copy
 import os
 import random
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, Self
 
@@ -20,6 +21,8 @@ from common.harness.run import Run
 from common.harness.task import CheckedMaker, Task, seed_global_generators
 from common.harness.viewer import Viewer, watch
 from common.step import Envs, Episode, Step, seed_for
+
+SECONDS_BETWEEN_NOTES = 5
 
 
 class Player(Protocol):
@@ -46,6 +49,7 @@ def play_episodes(
     """Play whole episodes one after another, on a random stream that training never sees."""
     seed = seed_for(args.seed, "validation" if run else "evaluation")  # best.pt gets a fair test
     episodes: list[Episode] = []
+    steps, noted = 0, time.monotonic()
     with global_generators_set_aside(seed):
         policy, observation = make_policy(seed), env.reset(seed)
         while len(episodes) < args.eval_episodes and not (run and run.interrupted):
@@ -54,6 +58,10 @@ def play_episodes(
             episodes += step.episodes
             if step.restarted[0]:
                 policy.reset()
+            steps += 1
+            if time.monotonic() > noted + SECONDS_BETWEEN_NOTES:
+                say(f"evaluating: {len(episodes)} of {args.eval_episodes} episodes, {steps} steps")
+                noted = time.monotonic()
     return episodes
 
 

@@ -1,0 +1,230 @@
+"""Train every combination of some flags on several seeds, on this machine, and compare them.
+
+python tools/sweep.py --seeds 1 2 3 --vary gamma=0.9,0.99 --out runs/gamma -- rdpg.py --warmup 500
+python tools/sweep.py --vary env=Pong,Breakout --vary double=on,off --out runs/q -- ddqn_atari.py
+
+The same command again finishes what is unfinished.
+"""
+
+import argparse
+import contextlib
+import csv
+import itertools
+import math
+import os
+import re
+import runpy
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+from common.errors import UsageError  # noqa: E402
+from common.flags import count, positive_count  # noqa: E402
+from common.harness.exits import describe, exit_code, say  # noqa: E402
+from common.harness.folder import checkpoint_to_resume  # noqa: E402
+from common.harness.signals import StopFlag  # noqa: E402
+from common.harness.task import Task  # noqa: E402
+from common.harness.viewer import output_to_stderr  # noqa: E402
+from common.machine import cpu_count  # noqa: E402
+from tools import plot  # noqa: E402
+
+Parse = Callable[[list[str]], argparse.Namespace]
+SWITCH = {"on": True, "true": True, "yes": True, "1": True}
+SWITCH |= {"off": False, "false": False, "no": False, "0": False}
+SECONDS_BETWEEN_LINES = 20  # of progress, where there is no terminal for a bar
+
+
+class Job(NamedTuple):
+    folder: Path
+    label: str  # in the table and the plot
+    flags: list[str]
+    settings: argparse.Namespace
+
+
+@contextlib.contextmanager
+def cores_granted(share: int) -> Iterator[None]:
+    """A script sizes its threads and its workers by these, under Slurm or not."""
+    before = dict(os.environ)
+    os.environ.update(SLURM_CPUS_PER_TASK=str(share), OMP_NUM_THREADS=str(share))
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def load_script(name: str) -> tuple[Path, dict[str, Any]]:
+    """The user's own file, or else one of ours."""
+    path = Path(name) if Path(name).is_file() else ROOT / f"{name.removesuffix('.py')}.py"
+    if not path.is_file():
+        raise UsageError(f"there is no script {name}. After --, name one such as rdpg.py")
+    try:
+        sys.path.append(str(path.resolve().parent))  # for the user's own modules beside it
+        script = runpy.run_path(str(path))
+    except Exception as error:
+        raise UsageError(f"{name} does not load: {describe(error)}") from error
+    if not {"parse_args", "build_envs", "load_policy"} <= script.keys():
+        raise UsageError(f"{name} keeps no run folder. Use a script or a full bundle, not --bare")
+    return path, script
+
+
+def parses(parse: Parse, flags: list[str]) -> bool:
+    with contextlib.suppress(ValueError):
+        return bool(parse(flags))
+    return False
+
+
+def values_of(vary: str) -> list[str]:
+    """Split at commas, save those within a JSON object."""
+    return [value.strip() for value in re.split(r",(?![^{]*\})", vary.partition("=")[2])]
+
+
+def choices_of(vary: str, parse: Parse, base: list[str]) -> dict[str, list[str]]:
+    """gamma=0.9,0.99 gives {"gamma=0.9": ["--gamma=0.9"], ...}."""
+    name, values = vary.partition("=")[0].strip("- ").replace("_", "-"), values_of(vary)
+    if not (name and all(values)) or len(set(values)) < len(values):
+        raise UsageError(f"--vary {vary}: give a flag and different values, as in gamma=0.9,0.99")
+    if name in ("seed", "run-dir", "resume", "eval", "help"):
+        raise UsageError(f"--vary {vary}: --{name} cannot vary. See --seeds and --out")
+    negated = parses(parse, [*base, f"--no-{name}"])
+    if not (negated or parses(parse, [*base, f"--{name}"])):
+        return {f"{name}={value}": [f"--{name}={value}"] for value in values}
+    if not SWITCH.keys() >= set(map(str.lower, values)):
+        raise UsageError(f"--vary {vary}: --{name} is on or off, as in {name}=on,off")
+    on, off = [f"--{name}"], [f"--no-{name}"] * negated
+    return {f"{name}={value}": on if SWITCH[value.lower()] else off for value in values}
+
+
+def plan(args: argparse.Namespace, script: dict[str, Any], base: list[str]) -> list[Job]:
+    """Every run, once the script has accepted its flags, its folder and its environment."""
+    parse, jobs, seen = script["parse_args"], [], {}
+    if own := {flag.split("=")[0] for flag in base} & {"--seed", "--run-dir", "--eval"}:
+        raise UsageError(f"leave {own.pop()} out of the script's flags: see --seeds and --out")
+    axes = [choices_of(vary, parse, base) for vary in args.vary]
+    for chosen in itertools.product(*(axis.items() for axis in axes)):
+        names, flags = [name for name, _ in chosen], [f for _, some in chosen for f in some]
+        settings = parse([*base, *flags])
+        if (twin := seen.setdefault(repr(settings), names)) is not names:
+            raise UsageError(f"{' '.join(twin)} and {' '.join(names)} are the same run")
+        with output_to_stderr(), Task(settings) as task:
+            task.own(script["build_envs"](settings, task.unless_atari, training=False))
+        label = " ".join(name for name in names if not name.startswith("env=")) or settings.script
+        for seed in dict.fromkeys(args.seeds):
+            folder = args.out / re.sub(r"[^\w.=+-]+", "_", "_".join([*names, f"seed={seed}"]))
+            whole = [*base, *flags, "--seed", str(seed), "--resume", "--run-dir", str(folder)]
+            jobs.append(Job(folder, label, whole, parse(whole)))
+    if len({job.folder for job in jobs}) < len(jobs):
+        raise UsageError("two values differ only in punctuation, and would share a folder")
+    return jobs
+
+
+def is_finished(job: Job) -> bool:
+    saved, settings = checkpoint_to_resume(job.folder, job.settings), job.settings
+    on_target = saved.get("on_target") and saved["config"]["target_return"] == settings.target_return
+    return bool(on_target or saved.get("step", 0) >= settings.total_steps)
+
+
+def steps_of(job: Job) -> int:
+    """As of the run's last report."""
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # none yet, or half a row
+        *_, last = csv.DictReader((job.folder / "progress.csv").read_text("utf-8").splitlines())
+        return min(int(last["step"]), job.settings.total_steps)
+    return 0
+
+
+def launch(path: Path, job: Job) -> subprocess.Popen[bytes]:
+    job.folder.mkdir(parents=True, exist_ok=True)
+    search = filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])  # a copy needs common/ too
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search)}
+    with (job.folder / "output.txt").open("ab") as log:
+        command = [sys.executable, str(path), *job.flags]
+        return subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+
+
+def run_all(path: Path, jobs: list[Job], at_once: int) -> list[Job]:
+    """Returns the runs that failed. After Ctrl-C it waits for each run to save, and raises."""
+    waiting, failed = [job for job in jobs if not is_finished(job)], []
+    say(f"{len(jobs)} runs, {len(jobs) - len(waiting)} of them finished; {at_once} at a time")
+    running: dict[subprocess.Popen[bytes], Job] = {}
+    total, stop, told = sum(job.settings.total_steps for job in jobs), StopFlag(), time.monotonic()
+    bar = tqdm(total=total, unit=" steps", unit_scale=True, disable=None, dynamic_ncols=True)
+    with bar, stop.catching_signals():
+        try:
+            while (waiting or running) and not stop.signal:
+                while waiting and len(running) < at_once:
+                    running[launch(path, waiting[0])] = waiting[0]
+                    say(f"started {waiting.pop(0).folder}")
+                time.sleep(0.25)
+                for process in [p for p in running if p.poll() is not None and not stop.signal]:
+                    job = running.pop(process)
+                    failed += [job] * bool(process.returncode)
+                    say(f"{'FAILED' if process.returncode else 'ended'} {job.folder}")
+                bar.update((steps := sum(map(steps_of, jobs))) - bar.n)
+                if bar.disable and time.monotonic() > told + SECONDS_BETWEEN_LINES:
+                    say(f"{steps:,} of {total:,} steps")
+                    told = time.monotonic()
+        finally:
+            for process in running if sys.platform != "win32" else []:  # there it would kill
+                process.terminate()
+            for process in running:
+                process.wait()
+        if stop.signal:
+            say("stopped, and every run is saved. The same command goes on from here")
+    return failed
+
+
+def sweep(args: argparse.Namespace) -> int:
+    (name, *base), cores = args.command, cpu_count()
+    runs = len(set(args.seeds)) * math.prod(len(values_of(vary)) for vary in args.vary)
+    share = max(cores // min(args.jobs or cores, runs), 1)
+    with cores_granted(share):
+        path, script = load_script(name)
+        jobs = plan(args, script, base)
+        widest = max(share, *(getattr(job.settings, "processes", 1) for job in jobs))
+        failed = run_all(path, jobs, args.jobs or max(cores // widest, 1))
+
+    if done := [job for job in jobs if job not in failed]:
+        folders, labels = [str(job.folder.absolute()) for job in done], [job.label for job in done]
+        picture = args.out / "curves.png"
+        if not plot.main([*folders, "--table", f"--out={picture}", "--label", *labels]):
+            say(f"the plot is {picture}")
+    for job in failed:
+        lines = (job.folder / "output.txt").read_text("utf-8", "replace").splitlines()
+        say(f"failed: {job.folder}, whose output.txt ends: {''.join(lines[-1:])}")
+    return int(bool(failed))
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--seeds", type=count, nargs="+", default=[1, 2, 3], metavar="N", help="default: 1 2 3")
+    add("--vary", action="append", default=[], metavar="FLAG=A,B", help="on,off for a switch")
+    add("--out", type=Path, required=True, metavar="DIR", help="for the run folders and the plot")
+    add("--jobs", type=positive_count, metavar="N", help="runs at once; default: all that fit")
+    add("command", nargs="+", metavar="SCRIPT", help="after --, a script and its flags")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
+    try:
+        return sweep(args)
+    except ValueError as error:  # a bundle has a UsageError of its own
+        return exit_code(UsageError(error))
+    except BaseException as error:
+        return exit_code(error)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
