@@ -13,9 +13,10 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import ROOT, SCRIPTS, tiny
+from students import answer, hand_out, run_pytest
 from traps import TRAPS, source_with
 
-from tools import ablate, bundle
+from tools import ablate, bundle, exercise
 
 ABLATIONS = [(script, name) for script, all_ in ablate.INGREDIENTS.items() for name in all_]
 
@@ -63,6 +64,16 @@ def test_an_ablation_takes_its_ingredient_out(script, name, catch):
         return layers | ({"the mean frame"} if agent[0].mean_frame.any() else set())
 
     assert ingredients(whole) - ingredients(edited) == {name}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_an_exercise_names_each_trap_within_its_blanks(script):
+    mistakes = exercise.mistakes_within(script)
+    assert len(mistakes) >= 5
+    for name, function in mistakes:
+        hand_out(script)
+        answer(script, function)
+        assert name in "".join(re.findall("known mistake: .*", run_pytest("-x", code=1))), name
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

@@ -14,7 +14,8 @@ import pytest
 from forked import python
 from helpers import ATARI, ROOT, SCRIPTS, load, scores, tiny
 
-from tools import export
+from tools import bundle, export
+from tools.source import Source
 
 
 def run(*command, **options):
@@ -35,8 +36,8 @@ def test_an_exported_agent_plays_the_same_and_names_no_folder(trained, capsys):
     assert "critic" not in load(".", "agent.pt") and not load(".", "agent.pt")["config"]["run_dir"]
 
 
-def test_the_installed_commands_train_outside_the_checkout():
-    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "tests", "docs")
+def test_the_installed_commands_work_outside_the_checkout():
+    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "fixtures", "images")
     source = shutil.copytree(ROOT, Path("source").resolve(), ignore=ignored)
     offline = "--no-deps", "--no-index", "--no-build-isolation"
     run(sys.executable, "-m", "pip", "wheel", *offline, source)
@@ -57,8 +58,21 @@ def test_the_installed_commands_train_outside_the_checkout():
         (command,) = commands.glob(script.replace("_", "-") + "*")
         done = python(command, *brief(script), path=[installed.parent])
         assert load("run")["script"] == script and "saved step" in done.err
-        shutil.rmtree("run")
+        Path("run").rename(script)
     assert "\n    ddqn-atari --env" in run(commands / "ddqn-atari", "--help", env=borrowed).stdout
+
+    def tool(name, *argv):
+        return run(commands / f"rl-{name}", *argv, env=borrowed).stdout
+
+    assert "Pendulum" in tool("plot", "rdpg", "--table")
+    tool("export", "rdpg/latest.pt", "-o", "agent.pt")
+    assert load(".", "agent.pt")["script"] == "rdpg"
+    tool("bundle", "rdpg.py", "--bare", "-o", "mine.py")
+    assert Path("mine.py").read_text("utf-8") == bundle.bare(Source(ROOT / "rdpg.py"), "mine.py")
+    tool("exercise", "a2c_atari.py", "-o", "homework")
+    assert "next episode" in Path("homework/symptoms.json").read_text()
+    flags = tiny("a2c_atari", "--env", "CartPole-v1")
+    assert "CartPole" in tool("sweep", "--seeds", 7, "--out", "swept", "--", "a2c-atari", *flags)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the sweep is a bash script")
@@ -74,6 +88,10 @@ def test_the_sweep_gives_each_array_task_its_own_run():
     sweep = "bash", "tools/sweep.sbatch"
     submitted = run(*sweep, "--time=9", cwd=ROOT, env=settings).stdout
     assert submitted.split() == ["--array=0-11", "--export=ALL", "--time=9", "tools/sweep.sbatch"]
+    Path("sbatch").unlink()
+    alone = [shutil.which("bash"), sweep[1]]
+    refused = subprocess.run(alone, cwd=ROOT, env={"PATH": str(Path.cwd())}, capture_output=True)
+    assert refused.returncode == 2 and b"tools/sweep.py" in refused.stderr
     settings |= {"SLURM_JOB_ID": "1", "SLURM_CPUS_PER_TASK": "3"}
     lines = [
         run(*sweep, cwd=ROOT, env=settings | {"SLURM_ARRAY_TASK_ID": str(i)}).stdout

@@ -62,7 +62,8 @@ def cores_granted(share: int) -> Iterator[None]:
 
 def load_script(name: str) -> tuple[Path, dict[str, Any]]:
     """The user's own file, or else one of ours."""
-    path = Path(name) if Path(name).is_file() else ROOT / f"{name.removesuffix('.py')}.py"
+    ours = ROOT / f"{name.removesuffix('.py').replace('-', '_')}.py"
+    path = Path(name) if Path(name).is_file() else ours
     if not path.is_file():
         raise UsageError(f"there is no script {name}. After --, name one such as rdpg.py")
     try:
