@@ -57,13 +57,13 @@ class Viewer:
             require_pygame()
 
     def show_atari(self, screen: np.ndarray, frame: np.ndarray) -> None:
-        """The game at twice its size and, beside it, the frame that the agent sees."""
-        nearest = np.arange(420) * len(frame) // 420
-        seen = frame[nearest][:, nearest, None].repeat(3, axis=2)
-        picture = np.hstack([screen.repeat(2, axis=0).repeat(2, axis=1), seen])
+        """The game and, beside it, the frame that the agent sees."""
+        rows, columns = (np.arange(side) * len(frame) // side for side in (126, 96))
+        seen = np.pad(frame[rows][:, columns], [(42, 42), (0, 0)])  # as tall as the screen
+        picture = np.hstack([screen, seen[:, :, None].repeat(3, axis=2)])
         if self.window:
-            self.draw(picture)
-        else:
+            self.draw(picture.repeat(3, axis=0).repeat(3, axis=1))
+        else:  # not enlarged: nearly all of filming's time is the encoder's, and goes by the pixel
             self.record(picture)
 
     def draw(self, picture: np.ndarray) -> None:
