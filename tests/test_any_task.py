@@ -222,7 +222,7 @@ def test_rdpgs_statistics_are_saved_and_stand_still_in_play():
 @pytest.mark.parametrize(("truncate", "value"), [(False, 1), (True, 2)])
 def test_double_dqn_bootstraps_from_a_time_limit_and_not_from_a_terminal_state(truncate, value):
     flags = "--env x --no-normalize --gamma 0.5 --warmup 32 --batch-size 16 --sync-every 160"
-    args = ddqn_atari.parse_args([*flags.split(), "--lr", "3e-3"])
+    args = ddqn_atari.parse_args([*flags.split(), "--lr", "3e-3", "--target-tau", "0"])
     same_state = Box(0, 0, (1,))
     envs = ddqn_atari.build_envs(
         args,

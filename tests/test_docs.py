@@ -52,7 +52,7 @@ def test_every_command_parses(command, monkeypatch):
     assert all(
         (ROOT / word).is_file() for word in argv if re.match("pretrained/|tools/.*batch", word)
     )
-    module = program.removesuffix(".py").replace("-", "_").replace("/", ".")
+    module = program.removesuffix(".py").replace("rl-", "tools.").replace("-", "_").replace("/", ".")
     if module in SCRIPTS:
         parse_script(module, argv)
     elif module == "tools.peer":
@@ -60,14 +60,14 @@ def test_every_command_parses(command, monkeypatch):
     elif module.startswith("tools."):
         args = importlib.import_module(module).make_parser().parse_args(argv)
         if inner := getattr(args, "command", None):
-            parse_script(inner[0], inner[1:])
+            parse_script(inner[0].removesuffix(".py"), inner[1:])
     elif program == "make":
         assert f"\n{argv[0]}:" in read(ROOT / "Makefile")
     elif program == "pip":
         assert argv[0] == "install"
         assert all((ROOT / word).is_file() for word in argv if word.endswith(".txt"))
     else:
-        assert program == "bash"
+        assert program in ("bash", "cd", "pytest", "jupyter")
 
 
 def example_file(using):

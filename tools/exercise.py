@@ -58,7 +58,7 @@ The easiest is first, and later functions may call earlier ones.
 ## Watch it learn
 
 ```sh
-python {script}.py {flags}
+{command}
 ```
 
 Within about two minutes on two cores, the return that it prints should rise {rise}.
@@ -116,7 +116,6 @@ def mistakes_within(script: str) -> list[tuple[str, str]]:
 
 RECORDER = """
 import json, pathlib, pytest, {script} as script
-from conftest import symptom_of
 
 failures = []
 
@@ -128,6 +127,8 @@ def mistake(request):
     vars(script).update(right)
 
 def pytest_runtest_makereport(item, call):
+    from conftest import symptom_of  # only now is it the copy that pytest has loaded
+
     if call.excinfo and call.excinfo.errisinstance(AssertionError):
         name, _ = item.callspec.params["mistake"]
         failures.append({{"mistake": name, **symptom_of(item, call.excinfo.value)}})
@@ -176,7 +177,7 @@ def page(script: str, code: str) -> str:
         packages=" ".join(f'"{package}"' for package in tomllib.loads(header)["dependencies"]),
         equations="\n".join([*table[:2], *rows]),
         order="\n".join(f"{i}. `{name}`" for i, name in enumerate(names, 1)),
-        flags=flags,
+        command=f"python {script}.py {flags}",
         rise=rise,
     )
 
