@@ -86,7 +86,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 PRESETS["general"] = PRESETS["fast"] | {  # what "fast" means on any task but Atari
-    "entropy_loss_coefficient": 0.05,
     "entropy_halved_at": 30_000,
     "lr": 2e-3,
     "lr_halved_at": 100_000,

@@ -37,7 +37,9 @@ def answer(script, code):
 def run_pytest(*flags, code):
     """What it prints. Nothing of this project can be imported there."""
     main = Path(pytest.__file__).with_name("__main__.py")
-    return python(main, "-p", "no:cacheprovider", "-p", "no:hypothesispytest", *flags, code=code).out
+    return python(
+        main, "-p", "no:cacheprovider", "-p", "no:hypothesispytest", *flags, code=code
+    ).out
 
 
 def outcomes(output):

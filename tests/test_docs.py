@@ -52,7 +52,9 @@ def test_every_command_parses(command, monkeypatch):
     assert all(
         (ROOT / word).is_file() for word in argv if re.match("pretrained/|tools/.*batch", word)
     )
-    module = program.removesuffix(".py").replace("rl-", "tools.").replace("-", "_").replace("/", ".")
+    module = (
+        program.removesuffix(".py").replace("rl-", "tools.").replace("-", "_").replace("/", ".")
+    )
     if module in SCRIPTS:
         parse_script(module, argv)
     elif module == "tools.peer":

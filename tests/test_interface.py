@@ -310,6 +310,14 @@ def test_videos_show_the_episodes_that_were_scored(script, capsys):
     assert scores(*play, "--render") == plain
 
 
+def test_a_long_evaluation_shows_its_progress_and_keeps_the_scores_apart(capsys, monkeypatch):
+    monkeypatch.setattr("common.harness.evaluation.SECONDS_BETWEEN_NOTES", -1)
+    flags = "--eval", FIXTURES / "rdpg.pt", "--eval-episodes", 2, "--max-episode-steps", 3
+    assert main("rdpg", *flags) == 0
+    out, err = capsys.readouterr()
+    assert "1 of 2 episodes, 4 steps" in err and json.loads(out)["episodes"] == 2
+
+
 @pytest.mark.parametrize("script", [*ATARI, "rdpg"])
 def test_no_float64_tensor_is_ever_made(script, catch):
     class Watch(torch.overrides.TorchFunctionMode):

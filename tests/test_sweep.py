@@ -73,7 +73,9 @@ def test_bad_input_is_refused_before_anything_trains(words, cause, capsys):
 
 def test_a_failed_run_of_an_edited_copy_is_named_and_finished_later(capfd):
     source = (ROOT / "a3c_continuous.py").read_text(encoding="utf-8")
-    hook = "\n\nwhole = train\n\n\ndef train(args, make_env=None):" + EDIT + "    return whole(args)\n"
+    hook = (
+        "\n\nwhole = train\n\n\ndef train(args, make_env=None):" + EDIT + "    return whole(args)\n"
+    )
     head, guard, tail = source.rpartition("\nif __name__")
     Path("mine.py").write_text(head + hook + guard + tail, encoding="utf-8")
     command = "--seeds", 1, "--vary", "gamma=0.25,0.5", "--out", "out", "--", "mine.py"

@@ -74,7 +74,7 @@ def functions_in(text: str) -> dict[str, ast.FunctionDef]:
 
 
 def blank_part(function: ast.FunctionDef, lines: list[str]) -> list[ast.stmt]:
-    """The body, less an opening paragraph that unpacks the arguments and a closing log of values."""
+    """The body, less a first paragraph that unpacks the arguments and a closing log of values."""
     body = function.body[bool(ast.get_docstring(function)) :]
     for i, statement in enumerate(body[:-1]):
         if not isinstance(statement, ast.Assign):

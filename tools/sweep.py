@@ -128,7 +128,9 @@ def plan(args: argparse.Namespace, script: dict[str, Any], base: list[str]) -> l
 
 def is_finished(job: Job) -> bool:
     saved, settings = checkpoint_to_resume(job.folder, job.settings), job.settings
-    on_target = saved.get("on_target") and saved["config"]["target_return"] == settings.target_return
+    on_target = (
+        saved.get("on_target") and saved["config"]["target_return"] == settings.target_return
+    )
     return bool(on_target or saved.get("step", 0) >= settings.total_steps)
 
 

@@ -1,6 +1,7 @@
 """Writes a video beside its name, and gives it that name only once it is whole."""
 
 import os
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,8 @@ class VideoFile:
         self.is_gif = path.suffix.lower() == ".gif"
         self.size, self.frames, self.fps = (0, 0), 0, 0.0
         self.writer: Any = None
+        self.encoder = ThreadPoolExecutor(1)  # it works on one picture while the next is played
+        self.encoding: Future[None] | None = None
         self.gif: list[Any] = []
 
     def fitted(self, image: np.ndarray) -> np.ndarray:
@@ -68,7 +71,9 @@ class VideoFile:
             self.writer = cv2.VideoWriter(str(self.partial), codec, fps, self.size)
         if not self.writer.isOpened():
             raise RunError(f"OpenCV cannot write {self.path}. Try another folder, or a .gif")
-        self.writer.write(np.ascontiguousarray(image[:, :, ::-1]))
+        if self.encoding:
+            self.encoding.result()
+        self.encoding = self.encoder.submit(self.writer.write, image[:, :, ::-1].copy())
 
     def finish(self) -> None:
         import cv2
@@ -81,7 +86,7 @@ class VideoFile:
                     self.partial, save_all=True, append_images=rest, duration=duration, loop=0
                 )
             elif self.writer:  # which reports no failure, so read the file back
-                self.writer.release()
+                self.encoder.submit(self.writer.release).result()
                 written = cv2.VideoCapture(str(self.partial))
                 frames = written.get(cv2.CAP_PROP_FRAME_COUNT)
                 written.release()
@@ -96,6 +101,6 @@ class VideoFile:
 
     def discard(self) -> None:
         if self.writer:
-            self.writer.release()
+            self.encoder.submit(self.writer.release).result()  # after any picture in hand
         self.partial.unlink(missing_ok=True)
         self.writer, self.gif, self.frames = None, [], 0
