@@ -25,7 +25,7 @@ def test_the_run_starts_at_0_with_the_files_agent_and_settings(script, name, tra
     assert new["step"] == new["episodes"] == 0 and same(new["model"], old["model"])
     changed = {key for key, value in old["config"].items() if new["config"][key] != value}
     ours = {"init_from", "schedule_start", "run_dir", "max_minutes", "seed", "gamma"}
-    assert changed - {"critic_warmup", "processes"} == ours
+    assert ours - {"schedule_start"} <= changed <= ours | {"critic_warmup", "processes"}
     for target, source in (
         ("target", "model"),
         ("target_actor", "model"),
@@ -82,6 +82,25 @@ def test_an_actor_waits_for_a_new_critic(trained):
     assert main("rdpg", "--init-from", trained("rdpg") / "best.pt", "--critic-warmup", 40) == 0
     moved = load(next(Path("runs").iterdir()))["model"]
     assert not torch.equal(moved["head.0.weight"], old["model"]["head.0.weight"])
+
+
+def test_a_new_critic_starts_from_the_actors_encoder_and_sees_random_actions(trained, capsys):
+    new = start_from("rdpg", trained("rdpg") / "best.pt", *AT_ONCE)
+    lstm = "history.lstm.weight_hh_l0"
+    assert torch.equal(new["critic"][lstm], new["model"][lstm])
+    assert new["config"]["schedule_start"] == 0 and "actor is frozen" in capsys.readouterr().err
+    shutil.rmtree("new")
+    assert start_from("rdpg", trained("rdpg") / "latest.pt")["config"]["schedule_start"] == 96
+
+
+@pytest.mark.parametrize(("env", "kept"), [("ALE/Pong-v5", True), ("SpaceInvaders", False)])
+def test_the_mean_frame_comes_along_only_to_the_same_game(env, kept, capsys):
+    old = load(".", ROOT / "pretrained" / "ddqn_atari.pt")["model"]
+    new = start_from("ddqn_atari", ROOT / "pretrained" / "ddqn_atari.pt", "--env", env, *AT_ONCE)
+    assert torch.equal(new["model"]["mean_frame"], old["mean_frame"]) == kept
+    assert torch.equal(new["model"]["head.weight"], old["head.weight"])
+    assert same(new["target"], new["model"]) and new["model"]["mean_frame"].any()
+    assert ("mean frame is new" in capsys.readouterr().err) != kept
 
 
 @every_script

@@ -45,6 +45,7 @@ def test_every_combination_is_planned_with_switches_and_environments():
 
 def test_a_switch_with_no_negative_and_values_in_json_can_vary():
     vary = "--vary", "hide-velocity=on,off", "--vary", 'env-kwargs={"g": 1},{"g": 2}'
+    assert sweep.values_of('x={"a":1,"b":{"c":2}}, {}') == ['{"a":1,"b":{"c":2}}', "{}"]
     jobs = planned("--seeds", "1", *vary, "--", "rdpg")
     chosen = [(job.settings.hide_velocity, job.settings.env_kwargs["g"]) for job in jobs]
     assert chosen == [(True, 1), (True, 2), (False, 1), (False, 2)]
@@ -63,6 +64,8 @@ def test_a_switch_with_no_negative_and_values_in_json_can_vary():
         ("--vary env=Pendulum-v1,CartPole-v1 -- rdpg.py", "CartPole"),
         ("-- rdpg.py --total-step 5", "--total-step"),
         ("-- rdpg.py --seed 5", "--seeds"),
+        ("--vary lstm-size=8,5000 -- rdpg.py", "over the limit"),
+        ("--vary warmup=10,1e7 -- ddqn_atari.py --env CartPole-v1", "--buffer-size"),
         ("-- ppo.py", "ppo.py"),
     ],
 )
@@ -95,7 +98,8 @@ def test_a_failed_run_of_an_edited_copy_is_named_and_finished_later(capfd):
     assert contents("out/gamma=0.5_seed=1") == finished
     assert load("out/gamma=0.25_seed=1")["config"]["gamma"] == 0.25
 
-    assert main(*command, "--lstm-size", 3) == main(*command, "--num-steps", 3) == 2
+    assert main(*command, "--lr", 0.5) == main(*command, "--num-steps", 3) == 2
+    assert "another --out" in capfd.readouterr().err
     assert contents("out/gamma=0.5_seed=1") == finished
 
 

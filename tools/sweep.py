@@ -27,8 +27,10 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 from common.errors import UsageError  # noqa: E402
 from common.flags import count, positive_count  # noqa: E402
+from common.harness.cli import FREE_ON_RESUME  # noqa: E402
 from common.harness.exits import describe, exit_code, say  # noqa: E402
 from common.harness.folder import checkpoint_to_resume  # noqa: E402
+from common.harness.limits import check_sizes  # noqa: E402
 from common.harness.signals import StopFlag  # noqa: E402
 from common.harness.task import Task  # noqa: E402
 from common.harness.viewer import output_to_stderr  # noqa: E402
@@ -71,7 +73,7 @@ def load_script(name: str) -> tuple[Path, dict[str, Any]]:
         script = runpy.run_path(str(path))
     except Exception as error:
         raise UsageError(f"{name} does not load: {describe(error)}") from error
-    if not {"parse_args", "build_envs", "load_policy"} <= script.keys():
+    if not {"parse_args", "build_envs", "build_agent", "load_policy"} <= script.keys():
         raise UsageError(f"{name} keeps no run folder. Use a script or a full bundle, not --bare")
     return path, script
 
@@ -84,7 +86,13 @@ def parses(parse: Parse, flags: list[str]) -> bool:
 
 def values_of(vary: str) -> list[str]:
     """Split at commas, save those within a JSON object."""
-    return [value.strip() for value in re.split(r",(?![^{]*\})", vary.partition("=")[2])]
+    values: list[str] = []
+    for piece in vary.partition("=")[2].split(","):
+        if values and values[-1].count("{") > values[-1].count("}"):
+            values[-1] += f",{piece}"
+        else:
+            values.append(piece)
+    return [value.strip() for value in values]
 
 
 def choices_of(vary: str, parse: Parse, base: list[str]) -> dict[str, list[str]]:
@@ -103,6 +111,15 @@ def choices_of(vary: str, parse: Parse, base: list[str]) -> dict[str, list[str]]
     return {f"{name}={value}": on if SWITCH[value.lower()] else off for value in values}
 
 
+def check_unchanged(job: Job, asked: argparse.Namespace) -> None:
+    """A resume keeps settings that no flag names, and takes a new learning rate. Not here."""
+    saved = checkpoint_to_resume(job.folder, job.settings)
+    free = FREE_ON_RESUME | {"seed", "schedule_start", "critic_warmup"}  # the last two are derived
+    for name in sorted(vars(asked).keys() - free) if saved.get("step") else []:
+        if (now := vars(asked)[name]) != (then := saved["config"].get(name, now)):
+            raise UsageError(f"{job.folder} ran with {name} {then}, not {now}. Name another --out")
+
+
 def plan(args: argparse.Namespace, script: dict[str, Any], base: list[str]) -> list[Job]:
     """Every run, once the script has accepted its flags, its folder and its environment."""
     parse, jobs, seen = script["parse_args"], [], {}
@@ -114,13 +131,16 @@ def plan(args: argparse.Namespace, script: dict[str, Any], base: list[str]) -> l
         settings = parse([*base, *flags])
         if (twin := seen.setdefault(repr(settings), names)) is not names:
             raise UsageError(f"{' '.join(twin)} and {' '.join(names)} are the same run")
+        check_sizes(settings, resuming=False)
         with output_to_stderr(), Task(settings) as task:
-            task.own(script["build_envs"](settings, task.unless_atari, training=False))
+            envs = task.own(script["build_envs"](settings, task.unless_atari, training=False))
+            script["build_agent"](settings, envs, 0)
         label = " ".join(name for name in names if not name.startswith("env=")) or settings.script
         for seed in dict.fromkeys(args.seeds):
             folder = args.out / re.sub(r"[^\w.=+-]+", "_", "_".join([*names, f"seed={seed}"]))
             whole = [*base, *flags, "--seed", str(seed), "--resume", "--run-dir", str(folder)]
             jobs.append(Job(folder, label, whole, parse(whole)))
+            check_unchanged(jobs[-1], settings)
     if len({job.folder for job in jobs}) < len(jobs):
         raise UsageError("two values differ only in punctuation, and would share a folder")
     return jobs
@@ -191,6 +211,8 @@ def sweep(args: argparse.Namespace) -> int:
         path, script = load_script(name)
         jobs = plan(args, script, base)
         widest = max(share, *(getattr(job.settings, "processes", 1) for job in jobs))
+        if all(getattr(job.settings, "processes", 0) == 1 for job in jobs):
+            say("each run has one A3C worker. For more, give the script --processes")
         failed = run_all(path, jobs, args.jobs or max(cores // widest, 1))
 
     if done := [job for job in jobs if job not in failed]:

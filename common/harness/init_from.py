@@ -10,12 +10,14 @@ from torch import Tensor, nn
 
 from common.errors import UsageError
 from common.harness.checkpoint import restore
+from common.ids import atari_game
 from common.step import Report
 
 # Settings that the weights depend on, and so cannot differ from the file's.
 SHAPES_THE_NETWORK = {"network", "dueling", "memory", "lstm_size", "image_layout", "normalize"}
 RAMP_UPDATES = 200  # a new optimiser's first steps are its largest, so the learning rate ramps up
 LONGEST_CRITIC_WARMUP = 3_000  # updates
+WARY_RAMP_UPDATES = 3_000  # for an actor that then follows a young critic
 
 
 def warmup_of(settings: dict[str, Any]) -> int:
@@ -25,6 +27,8 @@ def warmup_of(settings: dict[str, Any]) -> int:
 
 def schedule_start_after(checkpoint: dict[str, Any], settings: dict[str, Any]) -> int:
     """Where the file's schedules had got to, and in any case past the random warm-up."""
+    if "critic_lr" in settings and "critic" not in checkpoint:
+        return 0  # a new critic learns what a bad action costs only from the random warm-up
     reached = checkpoint["step"] + (checkpoint["config"].get("schedule_start") or 0)
     return max(int(reached), warmup_of(settings))
 
@@ -61,6 +65,7 @@ def take_agent(
 ) -> list[str]:
     """Load the file's networks into `parts`, whose optimisers stay new. Returns what to say."""
     then, notes = checkpoint["spaces"], []
+    games = [game and game[0] for game in map(atari_game, [checkpoint["config"]["env"], args.env])]
     if what_it_sees(then) != what_it_sees(spaces):
         raise UsageError(
             f"{args.init_from} was trained on observations {what_it_sees(then)}, and {args.env} "
@@ -70,17 +75,26 @@ def take_agent(
         notes.append(f"the head is new: {spaces['actions']} actions in place of {then['actions']}")
         if args.schedule_start == schedule_start_after(checkpoint, vars(args)):
             args.schedule_start = 0  # a policy that knows nothing has to explore
-        if "critic_warmup" in args:
+        if "critic" in parts and args.critic_warmup == critic_warmup_after(checkpoint, vars(args)):
             args.critic_warmup = 0
         model = with_new_head(checkpoint["model"], parts["model"].state_dict())
         checkpoint = {"model": model}  # a separate critic reads actions too, and so is new
-    networks = {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
+    if games[0] != games[1] and all(games):
+        notes.append("the mean frame is new, since this game has another background")
+        background = {"mean_frame": parts["model"].mean_frame.clone()}
+        checkpoint = checkpoint | {"model": checkpoint["model"] | background}
+    if waits := vars(args).get("critic_warmup"):
+        notes.append(f"the actor is frozen until step {args.warmup + waits}, while a critic learns")
+    networks: dict[str, Any] = {k: part for k, part in parts.items() if isinstance(part, nn.Module)}
     for name, network in networks.items():
         if name.startswith("target") or name == "online":  # each pair starts equal
             source = "critic" if name == "target_critic" else "model"
             network.load_state_dict(networks[source].state_dict())
         elif name in checkpoint:
             restore(network, checkpoint, name)
+        elif name == "critic" and network.history.size == networks["model"].history.size:
+            # The actor's encoder already infers the hidden state, which is slow to learn.
+            network.history.load_state_dict(networks["model"].history.state_dict())
     return [f"starting from {args.init_from}, with schedules at step {args.schedule_start}", *notes]
 
 
@@ -106,7 +120,8 @@ def eased_in(
         for name in rates:
             waits = settings.get("critic_warmup", 0) if name == "actor_lr" else 0
             updates = (int(step) - warmup_of(settings) - waits) / each_update
-            setattr(moved, name, settings[name] * min(max(updates + 1, 0) / RAMP_UPDATES, 1))
+            ramp = WARY_RAMP_UPDATES if waits else RAMP_UPDATES
+            setattr(moved, name, settings[name] * min(max(updates + 1, 0) / ramp, 1))
         yield (report := next(reports))
         if isinstance(step, Tensor):
             later.fill_(int(step) + args.schedule_start)
