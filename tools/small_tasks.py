@@ -54,8 +54,8 @@ class Colours(gym.Env):
 class Swing(gym.Env):
     """A swing pays -1 a step until it is pumped up to `goal` degrees, for at most 500 steps.
 
-    Random play gets there about one time in fifty. Always pushing the way that it moves, which is
-    close to the best, averages about -66. It shows its angle and speed, in degrees.
+    Random play gets there about one time in fifty. Always pushing the way that it moves averages
+    about -66, and the best agents -60. It shows its angle and speed, in degrees.
     """
 
     def __init__(self, goal: float = 90.0) -> None:

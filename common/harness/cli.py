@@ -118,7 +118,7 @@ class Parser(FlagParser):
         add("--tensorboard", "also write event files", action=argparse.BooleanOptionalAction)
         group = self.add_argument_group("training on from a saved agent")
         add("--init-from", "start a new run with its agent and its settings", metavar="CHECKPOINT")
-        add("--schedule-start", "the step at which schedules start; if not given, the file's",
+        add("--schedule-start", "the step at which schedules start; by default, the file's",
             type=count, default=0)  # fmt: skip
         group = self.add_argument_group("evaluation")
         add("--eval", "play this file instead of training; prints JSON", metavar="CHECKPOINT")
