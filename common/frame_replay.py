@@ -31,7 +31,7 @@ class FrameReplay:
         self, capacity: int, num_envs: int, shape: Sequence, n_step: int = 1, dtype: Any = np.uint8
     ) -> None:
         self.stacked = len(shape) > 1
-        self.stack, *frame_shape = shape if self.stacked else [1, *shape]
+        self.stack, frame_shape = (int(shape[0]), shape[1:]) if self.stacked else (1, shape)
         self.num_envs, self.n_step = num_envs, n_step
         self.usable_rows = math.ceil(capacity / num_envs)
         # The oldest transition needs the frames before it, and the newest the n after it.

@@ -37,7 +37,8 @@ from tools.scorecard import GAMES, ROOT, one_a_core, scorecard
 
 ATARI = ["ddqn_atari", "a2c_atari", "a3c_discrete"]
 PEER_STEPS_TO_WIN = {"A2C": 6.7e6, "DQN": 1.22e6}  # until Pong's mean is +18, by rl-trained-agents
-TASKS = {  # the id, the score to reach, and the minutes allowed to each of ATARI
+# The id, the score to reach, and the minutes allowed to each of ATARI.
+TASKS: dict[str, tuple[str, float, list[int | None]]] = {
     "CartPole": ("CartPole-v1", 475, [1, 1, 1]),
     "LunarLander": ("LunarLander-v3", 200, [3, 5, 5]),
     "DoorKey": ("minigrid:MiniGrid-DoorKey-5x5-v0", 0.9, [2, 2, None]),

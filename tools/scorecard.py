@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 GAMES = ["Pong", "Breakout", "SpaceInvaders", "MsPacman", "RoadRunner", "BattleZone"]
 # Training scores, in that order. Dopamine's are with Adam and sticky actions, over five seeds, from
 # google/dopamine. Stable-Baselines3's are one run each without them, from rl-trained-agents.
-PUBLISHED = {
+PUBLISHED: dict[str, list[float | None]] = {
     "Dopamine's DQN at 1M": [-13.9, 18.9, 415, 1505, 12029, 12242],
     "at 2M": [-0.8, 38.3, 674, 1961, 28010, 18364],
     "at 5M": [15.8, 85.8, 979, 2347, 36374, 21065],
@@ -53,7 +53,7 @@ def train_on(game: str, args: argparse.Namespace) -> dict[str, Any]:
     """Train, or go on training, and return the game's row of the CSV."""
     folder = Path(args.keep, f"{args.script}-{game}-{args.seed}")
     flags = f"--env ALE/{game}-v5 --preset fast --total-steps {args.steps} --seed {args.seed}"
-    command = [sys.executable, ROOT / f"{args.script}.py", *flags.split(), "--resume"]
+    command = [sys.executable, str(ROOT / f"{args.script}.py"), *flags.split(), "--resume"]
     done = subprocess.run([*command, "--run-dir", folder], stderr=subprocess.PIPE, text=True)
     if done.returncode:
         sys.exit(f"{game} did not finish. The same command goes on from here\n{done.stderr[-600:]}")

@@ -122,7 +122,8 @@ def check_unchanged(job: Job, asked: argparse.Namespace) -> None:
 
 def plan(args: argparse.Namespace, script: dict[str, Any], base: list[str]) -> list[Job]:
     """Every run, once the script has accepted its flags, its folder and its environment."""
-    parse, jobs, seen = script["parse_args"], [], {}
+    parse, jobs = script["parse_args"], []
+    seen: dict[str, list[str]] = {}
     if own := {flag.split("=")[0] for flag in base} & {"--seed", "--run-dir", "--eval"}:
         raise UsageError(f"leave {own.pop()} out of the script's flags: see --seeds and --out")
     axes = [choices_of(vary, parse, base) for vary in args.vary]
