@@ -47,7 +47,8 @@ INGREDIENTS = {
         "the dueling head": Without("--no-dueling"),
         "n-step returns": Without("--n-step 1"),
         "many games": Without("--num-envs 1"),
-        "rare updates": Without("--batch-size 32 --train-every 4"),
+        "the larger batch": Without("--batch-size 32"),
+        "rare updates": Without("--train-every 4"),
         "the short replay": Without("--buffer-size 1e6"),
         "frequent target copies": Without("--sync-every 1e4"),
         "the high lr": Without("--lr 1e-4"),
@@ -57,8 +58,10 @@ INGREDIENTS = {
     "a2c_atari": NETWORK
     | {
         "LayerNorm": Without(edits=((" nn.LayerNorm(128),", ""),)),
-        "the high, falling lr": Without("--lr 7e-4 --lr-halved-at 0"),
-        "the high, falling bonus": Without("--entropy-loss-coefficient 0.01 --entropy-halved-at 0"),
+        "the high lr": Without("--lr 7e-4"),
+        "the fall of the lr": Without("--lr-halved-at 0"),
+        "the high bonus": Without("--entropy-loss-coefficient 0.01"),
+        "the fall of the bonus": Without("--entropy-halved-at 0"),
     },
 }
 
