@@ -11,8 +11,8 @@ high, so Double DQN lets the online network choose the action and the target net
 
 Unlike the paper, Atari's defaults run 10M steps rather than 50M, use Adam rather than RMSprop, and
 go on lowering epsilon below 0.1. `--preset fast` adds a tiny network, a dueling head, n-step
-returns, many games at once, and a falling learning rate. Any other task gets the `general` preset,
-which also normalises observations and rewards, and has a Polyak-averaged target network.
+returns, many games at once, a falling learning rate and a Polyak-averaged target network. Any other
+task gets the `general` preset, which also normalises observations and rewards.
 
 Shapes: N games, B transitions in a batch, n steps in a transition, A actions.
 
@@ -73,7 +73,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "batch_size": 64,
         "burnin": 4_000,
         "train_every": 32,
-        "sync_every": 1_000,
+        "sync_every": 1_000,  # only under --target-tau 0
+        "target_tau": 0.05,
         "lr": 7e-4,
         "lr_halved_at": 300_000,
         "eps_min": 0.003,
@@ -137,6 +138,8 @@ def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Name
     add("--momentum", type=decay_rate, default=0.0, help="RMSprop's momentum")
     add("--centered", action=switch, default=False, help="RMSprop subtracts the squared mean")
     # fmt: on
+    if "sync_every" in parser.given(argv):  # hard updates, unless --target-tau is typed as well
+        argv = ["--target-tau", "0", *(sys.argv[1:] if argv is None else argv)]
     if not atari_game(parser.parse(argv).env):  # the other two presets are made for Atari
         parser.set_defaults(preset="general")
         parser.presets = PRESETS | {"fast": PRESETS["general"]}

@@ -186,6 +186,16 @@ def test_a_soft_target_trails_the_online_network_and_is_the_agent_that_is_saved(
     assert load("run")["model"]["head.bias"][0] == pytest.approx(len(updates) - 3, abs=0.01)
 
 
+@pytest.mark.parametrize("env", ["Pong", "CartPole-v1"])
+def test_sync_every_asks_for_hard_updates_under_a_preset_that_has_soft_ones(env):
+    def tau(flags):
+        return ddqn.parse_args(["--env", env, "--preset", "fast", *flags.split()]).target_tau
+
+    assert tau("") > 0
+    assert tau("--sync-every 500") == tau("--sync-every 500 --resume --run-dir new") == 0
+    assert tau("--target-tau 0.5 --sync-every 500") == 0.5
+
+
 def test_learning_sees_clipped_rewards_and_the_log_sees_raw_ones(scripted, updates):
     saved = train("ddqn_atari", "run", "--n-step", 1)
     assert {reward for batch, _ in updates for reward in batch.rewards.flat} == {1}

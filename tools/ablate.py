@@ -50,7 +50,7 @@ INGREDIENTS = {
         "the larger batch": Without("--batch-size 32"),
         "rare updates": Without("--train-every 4"),
         "the short replay": Without("--buffer-size 1e6"),
-        "frequent target copies": Without("--sync-every 1e4"),
+        "the soft target": Without("--target-tau 0"),
         "the high lr": Without("--lr 1e-4"),
         "the fall of the lr": Without("--lr-halved-at 0"),
         "the low epsilon": Without("--eps-min 0.1"),
