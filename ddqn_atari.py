@@ -10,7 +10,7 @@ high, so Double DQN lets the online network choose the action and the target net
     python ddqn_atari.py --env CartPole-v1
 
 Unlike the paper, Atari's defaults run 10M steps rather than 50M, use Adam rather than RMSprop, and
-go on lowering epsilon below 0.1. `--preset fast` adds a tiny network, a dueling head, n-step
+go on lowering epsilon below 0.1. `--preset fast` adds a small network, a dueling head, n-step
 returns, many games at once, a falling learning rate and a Polyak-averaged target network. Any other
 task gets the `general` preset, which also normalises observations and rewards.
 
@@ -65,7 +65,7 @@ LR_AND_EPS = {"adam": (1e-4, 1e-5), "rmsprop": (1e-4, 1e-5)}  # unless flags say
 PRESETS: dict[str, dict[str, Any]] = {
     "classic": {},  # the defaults below
     "fast": {
-        "network": "tiny",
+        "network": "small",
         "dueling": True,
         "num_envs": 32,
         "n_step": 6,

@@ -35,15 +35,11 @@ NETWORK = {
     "the smaller network": Without("--network nature"),
     "the mean frame": Without(edits=(('args.network != "nature" and step == 0', "False"),)),
     "the input's scale": Without(edits=(("else 16.0", "else 255.0"),)),
+    "LayerNorm": Without(edits=(("2592, 128), nn.LayerNorm(128),", "2592, 128),"),)),
 }
 INGREDIENTS = {
     "ddqn_atari": NETWORK
     | {
-        "LayerNorm": Without(edits=((" nn.LayerNorm(256),", ""),)),
-        "MotionConv": Without(edits=(("MotionConv(4,", "nn.Conv2d(4,"),)),
-        "RowAndColumnSums": Without(
-            edits=(("RowAndColumnSums(), nn.Linear(384,", "nn.Flatten(), nn.Linear(1152,"),)
-        ),
         "the dueling head": Without("--no-dueling"),
         "n-step returns": Without("--n-step 1"),
         "many games": Without("--num-envs 1"),
@@ -57,7 +53,6 @@ INGREDIENTS = {
     },
     "a2c_atari": NETWORK
     | {
-        "LayerNorm": Without(edits=((" nn.LayerNorm(128),", ""),)),
         "the high lr": Without("--lr 7e-4"),
         "the fall of the lr": Without("--lr-halved-at 0"),
         "the high bonus": Without("--entropy-loss-coefficient 0.01"),
