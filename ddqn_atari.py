@@ -59,7 +59,7 @@ from common.step import Envs, Episode, Report
 
 SCRIPT = "ddqn_atari"
 Batch: TypeAlias = "AtariBatch | DiscreteBatch"
-FRAME_SIZE = {"nature": 84, "small": 42, "tiny": 42}
+FRAME_SIZE = {"nature": 84, "small": 42}
 LR_AND_EPS = {"adam": (1e-4, 1e-5), "rmsprop": (1e-4, 1e-5)}  # unless flags say otherwise
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -427,7 +427,7 @@ def general_encoder(size: int, images: Sequence[Sequence[int]]) -> tuple[nn.Sequ
     return nn.Sequential(convolutions, dense) if images else dense, 128
 
 
-# ---- What only makes it quicker: threads, memory layout and smaller encoders ----
+# ---- What only makes it quicker: threads, memory layout and a smaller encoder ----
 
 
 def thread_count(network: str) -> int:
@@ -442,25 +442,6 @@ def scaled_pixels(frames: Tensor, mean_frame: Tensor, scale: float) -> Tensor:
     return (frames - background).div_(scale)
 
 
-class MotionConv(nn.Conv2d):
-    """Subtracts 0.8 of each pixel's mean over the frames, so motion stands out from the rest."""
-
-    def forward(self, frames: Tensor) -> Tensor:
-        if self.groups > 1:  # no filter sees all the frames
-            return super().forward(frames - 0.8 * frames.mean(dim=1, keepdim=True))
-        # The same, for far less work: take the mean from the weights instead of the frames.
-        weight = self.weight - 0.8 * self.weight.mean(dim=1, keepdim=True)
-        return self._conv_forward(frames, weight, self.bias)
-
-
-class RowAndColumnSums(nn.Module):
-    """In place of Flatten: sum-pools each feature map over its rows, and over its columns."""
-
-    def forward(self, maps: Tensor) -> Tensor:  # (N, C, H, W) to (N, (H + W) * C)
-        maps = maps.permute(0, 2, 3, 1)  # (N, H, W, C), which is no copy under channels_last
-        return torch.cat([maps.sum(dim=2), maps.sum(dim=1)], dim=1).flatten(1)
-
-
 def small_encoder() -> tuple[nn.Sequential, int]:
     """For 42x42 frames."""
     return nn.Sequential(
@@ -470,16 +451,7 @@ def small_encoder() -> tuple[nn.Sequential, int]:
     ), 128  # fmt: skip
 
 
-def tiny_encoder() -> tuple[nn.Sequential, int]:
-    """For 42x42 frames, with half the arithmetic of the small one."""
-    return nn.Sequential(
-        MotionConv(4, 16, 6, stride=3), nn.ReLU(),  # (N, 16, 13, 13)
-        nn.Conv2d(16, 32, 3, stride=2), nn.ReLU(),  # (N, 32, 6, 6)
-        RowAndColumnSums(), nn.Linear(384, 256), nn.LayerNorm(256), nn.ReLU(),
-    ), 256  # fmt: skip
-
-
-ENCODERS = {"nature": nature_encoder, "small": small_encoder, "tiny": tiny_encoder}
+ENCODERS = {"nature": nature_encoder, "small": small_encoder}
 
 
 # ---- Running it: run folder, checkpoints, evaluation and video. The algorithm ends above. ----
@@ -556,6 +528,39 @@ def play(args: argparse.Namespace) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     return harness.run_command(argv, parse_args, train, play)
 
+
+# ---- An encoder that no preset uses ----
+
+
+class MotionConv(nn.Conv2d):
+    """Subtracts 0.8 of each pixel's mean over the frames, so motion stands out from the rest."""
+
+    def forward(self, frames: Tensor) -> Tensor:
+        if self.groups > 1:  # no filter sees all the frames
+            return super().forward(frames - 0.8 * frames.mean(dim=1, keepdim=True))
+        # The same, for far less work: take the mean from the weights instead of the frames.
+        weight = self.weight - 0.8 * self.weight.mean(dim=1, keepdim=True)
+        return self._conv_forward(frames, weight, self.bias)
+
+
+class RowAndColumnSums(nn.Module):
+    """In place of Flatten: sum-pools each feature map over its rows, and over its columns."""
+
+    def forward(self, maps: Tensor) -> Tensor:  # (N, C, H, W) to (N, (H + W) * C)
+        maps = maps.permute(0, 2, 3, 1)  # (N, H, W, C), which is no copy under channels_last
+        return torch.cat([maps.sum(dim=2), maps.sum(dim=1)], dim=1).flatten(1)
+
+
+def tiny_encoder() -> tuple[nn.Sequential, int]:
+    """For 42x42 frames, with half the arithmetic of the small one."""
+    return nn.Sequential(
+        MotionConv(4, 16, 6, stride=3), nn.ReLU(),  # (N, 16, 13, 13)
+        nn.Conv2d(16, 32, 3, stride=2), nn.ReLU(),  # (N, 32, 6, 6)
+        RowAndColumnSums(), nn.Linear(384, 256), nn.LayerNorm(256), nn.ReLU(),
+    ), 256  # fmt: skip
+
+
+ENCODERS["tiny"], FRAME_SIZE["tiny"] = tiny_encoder, 42
 
 __getattr__ = harness.old_script_names(SCRIPT)  # for programs written against earlier releases
 
