@@ -11,8 +11,8 @@ things went than the critic expected, and move the critic towards what happened:
     python a2c_atari.py --env CartPole-v1
 
 Unlike the paper, one learner steps all the games together, with DQN's larger network and a constant
-learning rate. `--preset fast` uses a small network, and lets the rate and the entropy bonus fall.
-Any task but Atari gets the `general` preset, which also normalises observations and rewards.
+learning rate. `--preset fast` uses a small network, falling per-layer rates and an entropy floor.
+Any task but Atari gets the `general` preset, which normalises observations and rewards.
 
 Shapes: T steps in a rollout, N games, A actions.
 
@@ -57,15 +57,16 @@ from common.step import Envs, Episode, Report
 
 SCRIPT = "a2c_atari"
 Batch: TypeAlias = "AtariBatch | DiscreteBatch"
-FRAME_SIZE = {"nature": 84, "small": 42, "motion": 42}
+FRAME_SIZE = {"nature": 84, "small": 42}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "classic": {},  # the defaults below
     "fast": {
         "network": "small",
-        "entropy_loss_coefficient": 0.02,
-        "entropy_halved_at": 200_000,
+        "entropy_loss_coefficient": 0.05,
+        "entropy_floor": 0.75,
         "lr": 1e-3,
+        "actor_lr_scale": 8.0,
         "lr_halved_at": 1_000_000,
         "total_steps": 4_000_000,
         "eval_every": 0,
@@ -97,6 +98,7 @@ def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Name
     add("--critic-loss-coefficient", type=non_negative, default=0.5, help="times (R - V)^2")
     add("--entropy-loss-coefficient", type=non_negative, default=0.01, help="times the entropy")
     add("--entropy-halved-at", type=count, default=0, help="step at which it has halved; 0 never")
+    add("--entropy-floor", type=fraction, default=0.0, help="bonus only under this * log A; 0 off")
     add = parser.add_argument_group("tasks other than Atari").add_argument
     add("--normalize", action=switch, default=True, help="rescale observations and rewards")
     add("--image-layout", choices=LAYOUTS, default="auto", help="flat gets no convolutions")
@@ -105,6 +107,7 @@ def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Name
     add("--lr", type=positive, default=7e-4, help="learning rate")
     add("--anneal-lr", action=switch, default=False, help="lower it to 0 at --total-steps")
     add("--lr-halved-at", type=count, default=0, help="N in lr / (1 + step / N); 0 for never")
+    add("--actor-lr-scale", type=positive, default=1.0, help="times lr, for the policy's head")
     add("--beta2", "--alpha", dest="alpha", type=decay_rate, default=0.99,
         help="decay of squared gradients")
     add("--optimizer-eps", "--eps", dest="eps", type=positive, default=1e-5,
@@ -283,7 +286,8 @@ def update(
     The weights of the terms are `args.actor_loss_coefficient`, `args.critic_loss_coefficient` and
     `entropy_weight`. The discount is `args.gamma`.
     """
-    entropy_weight = falling(args.entropy_loss_coefficient, step, args.entropy_halved_at)
+    bonus = falling(args.entropy_loss_coefficient, step, args.entropy_halved_at)
+    entropy_weight = bonus if earns_bonus(rollout.logits, getattr(args, "entropy_floor", 0)) else 0
 
     returns = n_step_returns(
         rollout.rewards, rollout.masks, rollout.cut_values, rollout.last_value, args.gamma
@@ -315,7 +319,8 @@ def learn(
         rollout, frames, episodes = collect_rollout(network, games, frames, args.num_steps, rng)
         lr = learning_rate_at(step, args.lr, args.total_steps, args.anneal_lr)
         lr = falling(lr, step, args.lr_halved_at)
-        optimizer.param_groups[0]["lr"] = lr
+        for group in optimizer.param_groups:
+            group["lr"] = lr * group.get("scale", 1)
         losses = update(network, optimizer, rollout, args, step)
         step += rollout_steps
         yield Report(rollout_steps, episodes, {**losses, "lr": lr})
@@ -334,7 +339,11 @@ def build_envs(
 
 
 def make_optimizer(network: ActorCritic, args: argparse.Namespace) -> torch.optim.Optimizer:
-    weights, beta2 = network.parameters(), args.alpha  # RMSprop's name for it
+    weights: Any = network.parameters()
+    if (scale := getattr(args, "actor_lr_scale", 1)) != 1:  # per-layer rates (Howard, Ruder 2018)
+        rest = [weight for name, weight in network.named_parameters() if "actor." not in name]
+        weights = [{"params": rest}, {"params": network.actor.parameters(), "scale": scale}]
+    beta2 = args.alpha  # RMSprop's name for it
     if args.optimizer == "adam":  # fused is one pass over the weights in place of ten
         return torch.optim.Adam(weights, args.lr, (0.9, beta2), args.eps, fused=True)
     # Too small a decay to change a weight: it keeps squared gradients off 0, where sqrt is slow.
@@ -389,18 +398,14 @@ def general_encoder(size: int, images: Sequence[Sequence[int]]) -> tuple[nn.Sequ
     return nn.Sequential(convolutions, dense) if images else dense, 128
 
 
-# ---- What only makes it quicker: smaller encoders ----
+# ---- What only makes it quicker: an entropy floor and a smaller encoder ----
 
 
-class MotionConv(nn.Conv2d):
-    """Subtracts 0.8 of each pixel's mean over the frames, so motion stands out from the rest."""
-
-    def forward(self, frames: Tensor) -> Tensor:
-        if self.groups > 1:  # no filter sees all the frames
-            return super().forward(frames - 0.8 * frames.mean(dim=1, keepdim=True))
-        # The same, for far less work: take the mean from the weights instead of the frames.
-        weight = self.weight - 0.8 * self.weight.mean(dim=1, keepdim=True)
-        return self._conv_forward(frames, weight, self.bias)
+def earns_bonus(logits: Tensor, floor: float) -> bool:
+    """An entropy floor, like free bits (Kingma et al. 2016): a bonus only under floor * log A."""
+    log_policy = logits.detach().log_softmax(dim=-1)
+    entropy = -(log_policy.exp() * log_policy).sum(dim=-1).mean()
+    return not floor or entropy.item() < floor * math.log(logits.shape[-1])
 
 
 def small_encoder(first_layer: type[nn.Conv2d] = nn.Conv2d) -> tuple[nn.Sequential, int]:
@@ -412,11 +417,7 @@ def small_encoder(first_layer: type[nn.Conv2d] = nn.Conv2d) -> tuple[nn.Sequenti
     ), 128  # fmt: skip
 
 
-def motion_encoder() -> tuple[nn.Sequential, int]:
-    return small_encoder(first_layer=MotionConv)
-
-
-ENCODERS = {"nature": nature_encoder, "small": small_encoder, "motion": motion_encoder}
+ENCODERS = {"nature": nature_encoder, "small": small_encoder}
 
 
 # ---- Running it: run folder, checkpoints, evaluation and video. The algorithm ends above. ----
@@ -499,6 +500,26 @@ def play(args: argparse.Namespace) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     return harness.run_command(argv, parse_args, train, play)
 
+
+# ---- An encoder that no preset uses ----
+
+
+class MotionConv(nn.Conv2d):
+    """Subtracts 0.8 of each pixel's mean over the frames, so motion stands out from the rest."""
+
+    def forward(self, frames: Tensor) -> Tensor:
+        if self.groups > 1:  # no filter sees all the frames
+            return super().forward(frames - 0.8 * frames.mean(dim=1, keepdim=True))
+        # The same, for far less work: take the mean from the weights instead of the frames.
+        weight = self.weight - 0.8 * self.weight.mean(dim=1, keepdim=True)
+        return self._conv_forward(frames, weight, self.bias)
+
+
+def motion_encoder() -> tuple[nn.Sequential, int]:
+    return small_encoder(first_layer=MotionConv)
+
+
+ENCODERS["motion"], FRAME_SIZE["motion"] = motion_encoder, 42
 
 __getattr__ = harness.old_script_names(SCRIPT)  # for programs written against earlier releases
 
