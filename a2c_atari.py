@@ -64,6 +64,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "fast": {
         "network": "small",
         "entropy_loss_coefficient": 0.05,
+        "entropy_halved_at": 0,
         "entropy_floor": 0.75,
         "lr": 1e-3,
         "actor_lr_scale": 8.0,
@@ -343,11 +344,10 @@ def make_optimizer(network: ActorCritic, args: argparse.Namespace) -> torch.opti
     if (scale := getattr(args, "actor_lr_scale", 1)) != 1:  # per-layer rates (Howard, Ruder 2018)
         rest = [weight for name, weight in network.named_parameters() if "actor." not in name]
         weights = [{"params": rest}, {"params": network.actor.parameters(), "scale": scale}]
-    beta2 = args.alpha  # RMSprop's name for it
     if args.optimizer == "adam":  # fused is one pass over the weights in place of ten
-        return torch.optim.Adam(weights, args.lr, (0.9, beta2), args.eps, fused=True)
+        return torch.optim.Adam(weights, args.lr, (0.9, args.alpha), args.eps, fused=True)
     # Too small a decay to change a weight: it keeps squared gradients off 0, where sqrt is slow.
-    return torch.optim.RMSprop(weights, args.lr, beta2, args.eps, weight_decay=1e-12)
+    return torch.optim.RMSprop(weights, args.lr, args.alpha, args.eps, weight_decay=1e-12)
 
 
 def build_agent(args: argparse.Namespace, games: Batch, seed: int, step: int = 0) -> Agent:

@@ -183,7 +183,7 @@ def test_one_name_works_in_every_script_and_older_ones_still_do(flag, script):
 )
 def test_beta2_is_the_decay_of_squared_gradients_under_either_optimiser(script, flags, catch):
     _, agent = started(script, *flags.split(), 0.5)
-    weights = list(agent[0].parameters())
+    weights = list(getattr(agent, "online", agent[0]).parameters())
     for weight in weights:
         weight.grad = torch.full_like(weight, 2)
     if script in A3C:

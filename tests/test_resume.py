@@ -55,9 +55,10 @@ def test_a_resume_takes_a_new_learning_rate_and_records_it(script, trained, catc
     rates = [lr_flag(script), 1e-30, *["--actor-lr", 1e-30] * (script == "rdpg")]
     assert main(script, *RESUME, "--total-steps", 160, *rates) == 0
     assert main(script, *RESUME, "--total-steps", 200) == 0
-    for name, weight in before["model"].items():
+    learner = "online" if "online" in before else "model"  # a soft target goes on following it
+    for name, weight in before[learner].items():
         statistics = "moments" in name or "normalizer" in name
-        assert statistics or torch.allclose(load("run")["model"][name], weight, atol=1e-20)
+        assert statistics or torch.allclose(load("run")[learner][name], weight, atol=1e-20)
     changes = json.loads(Path("run/config.json").read_text())["changes"]
     assert len(changes) == len(rates) / 2 and changes[0].endswith("to 1e-30 at step 96")
 
