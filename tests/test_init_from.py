@@ -99,7 +99,7 @@ def test_the_mean_frame_comes_along_only_to_the_same_game(env, kept, capsys):
     new = start_from("ddqn_atari", ROOT / "pretrained" / "ddqn_atari.pt", "--env", env, *AT_ONCE)
     assert torch.equal(new["model"]["mean_frame"], old["mean_frame"]) == kept
     assert torch.equal(new["model"]["head.weight"], old["head.weight"])
-    assert same(new["target"], new["model"]) and new["model"]["mean_frame"].any()
+    assert same(new["online"], new["model"]) and new["model"]["mean_frame"].any()
     assert ("mean frame is new" in capsys.readouterr().err) != kept
 
 
@@ -138,7 +138,7 @@ def test_what_cannot_be_taken_over_is_refused_before_there_is_a_folder(
 def test_another_preset_changes_the_settings_but_not_the_network():
     flags = "--init-from", str(ROOT / "pretrained" / "ddqn_atari.pt"), "--preset", "classic"
     args = importlib.import_module("ddqn_atari").parse_args(flags)
-    assert (args.network, args.dueling, args.env, args.n_step) == ("tiny", True, "Pong", 1)
+    assert (args.network, args.dueling, args.env, args.n_step) == ("small", True, "Pong", 1)
 
 
 def test_a_pretrained_agent_still_plays_well_after_a_short_run(capsys):
