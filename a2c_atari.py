@@ -11,8 +11,8 @@ things went than the critic expected, and move the critic towards what happened:
     python a2c_atari.py --env CartPole-v1
 
 Unlike the paper, one learner steps all the games together, with DQN's larger network and a constant
-learning rate. `--preset fast` uses a small network, falling per-layer rates and an entropy floor.
-Any task but Atari gets the `general` preset, which normalises observations and rewards.
+learning rate. `--preset fast` uses a small network, and lets the rate and the entropy bonus fall.
+Any task but Atari gets the `general` preset, which also normalises observations and rewards.
 
 Shapes: T steps in a rollout, N games, A actions.
 
@@ -63,11 +63,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "classic": {},  # the defaults below
     "fast": {
         "network": "small",
-        "entropy_loss_coefficient": 0.05,
-        "entropy_halved_at": 0,
-        "entropy_floor": 0.75,
+        "entropy_loss_coefficient": 0.02,
+        "entropy_halved_at": 200_000,
         "lr": 1e-3,
-        "actor_lr_scale": 8.0,
         "lr_halved_at": 1_000_000,
         "total_steps": 4_000_000,
         "eval_every": 0,
@@ -99,7 +97,6 @@ def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Name
     add("--critic-loss-coefficient", type=non_negative, default=0.5, help="times (R - V)^2")
     add("--entropy-loss-coefficient", type=non_negative, default=0.01, help="times the entropy")
     add("--entropy-halved-at", type=count, default=0, help="step at which it has halved; 0 never")
-    add("--entropy-floor", type=fraction, default=0.0, help="bonus only under this * log A; 0 off")
     add = parser.add_argument_group("tasks other than Atari").add_argument
     add("--normalize", action=switch, default=True, help="rescale observations and rewards")
     add("--image-layout", choices=LAYOUTS, default="auto", help="flat gets no convolutions")
@@ -108,7 +105,6 @@ def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Name
     add("--lr", type=positive, default=7e-4, help="learning rate")
     add("--anneal-lr", action=switch, default=False, help="lower it to 0 at --total-steps")
     add("--lr-halved-at", type=count, default=0, help="N in lr / (1 + step / N); 0 for never")
-    add("--actor-lr-scale", type=positive, default=1.0, help="times lr, for the policy's head")
     add("--beta2", "--alpha", dest="alpha", type=decay_rate, default=0.99,
         help="decay of squared gradients")
     add("--optimizer-eps", "--eps", dest="eps", type=positive, default=1e-5,
@@ -287,8 +283,7 @@ def update(
     The weights of the terms are `args.actor_loss_coefficient`, `args.critic_loss_coefficient` and
     `entropy_weight`. The discount is `args.gamma`.
     """
-    bonus = falling(args.entropy_loss_coefficient, step, args.entropy_halved_at)
-    entropy_weight = bonus if earns_bonus(rollout.logits, getattr(args, "entropy_floor", 0)) else 0
+    entropy_weight = falling(args.entropy_loss_coefficient, step, args.entropy_halved_at)
 
     returns = n_step_returns(
         rollout.rewards, rollout.masks, rollout.cut_values, rollout.last_value, args.gamma
@@ -320,8 +315,7 @@ def learn(
         rollout, frames, episodes = collect_rollout(network, games, frames, args.num_steps, rng)
         lr = learning_rate_at(step, args.lr, args.total_steps, args.anneal_lr)
         lr = falling(lr, step, args.lr_halved_at)
-        for group in optimizer.param_groups:
-            group["lr"] = lr * group.get("scale", 1)
+        optimizer.param_groups[0]["lr"] = lr
         losses = update(network, optimizer, rollout, args, step)
         step += rollout_steps
         yield Report(rollout_steps, episodes, {**losses, "lr": lr})
@@ -340,14 +334,11 @@ def build_envs(
 
 
 def make_optimizer(network: ActorCritic, args: argparse.Namespace) -> torch.optim.Optimizer:
-    weights: Any = network.parameters()
-    if (scale := getattr(args, "actor_lr_scale", 1)) != 1:  # per-layer rates (Howard, Ruder 2018)
-        rest = [weight for name, weight in network.named_parameters() if "actor." not in name]
-        weights = [{"params": rest}, {"params": network.actor.parameters(), "scale": scale}]
+    weights, beta2 = network.parameters(), args.alpha  # RMSprop's name for it
     if args.optimizer == "adam":  # fused is one pass over the weights in place of ten
-        return torch.optim.Adam(weights, args.lr, (0.9, args.alpha), args.eps, fused=True)
+        return torch.optim.Adam(weights, args.lr, (0.9, beta2), args.eps, fused=True)
     # Too small a decay to change a weight: it keeps squared gradients off 0, where sqrt is slow.
-    return torch.optim.RMSprop(weights, args.lr, args.alpha, args.eps, weight_decay=1e-12)
+    return torch.optim.RMSprop(weights, args.lr, beta2, args.eps, weight_decay=1e-12)
 
 
 def build_agent(args: argparse.Namespace, games: Batch, seed: int, step: int = 0) -> Agent:
@@ -398,14 +389,7 @@ def general_encoder(size: int, images: Sequence[Sequence[int]]) -> tuple[nn.Sequ
     return nn.Sequential(convolutions, dense) if images else dense, 128
 
 
-# ---- What only makes it quicker: an entropy floor and a smaller encoder ----
-
-
-def earns_bonus(logits: Tensor, floor: float) -> bool:
-    """An entropy floor, like free bits (Kingma et al. 2016): a bonus only under floor * log A."""
-    log_policy = logits.detach().log_softmax(dim=-1)
-    entropy = -(log_policy.exp() * log_policy).sum(dim=-1).mean()
-    return not floor or entropy.item() < floor * math.log(logits.shape[-1])
+# ---- What only makes it quicker: a smaller encoder ----
 
 
 def small_encoder(first_layer: type[nn.Conv2d] = nn.Conv2d) -> tuple[nn.Sequential, int]:

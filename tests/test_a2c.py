@@ -104,20 +104,6 @@ def test_the_entropy_bonus_falls_with_the_step():
     assert pull(0) == pytest.approx(4 * pull(150)) and pull(0) > 0
 
 
-@pytest.mark.parametrize(("floor", "earns"), [(0, True), (0.7, False), (0.8, True)])
-def test_the_bonus_is_paid_only_while_the_mean_entropy_is_under_its_floor(floor, earns):
-    """The entropies are 1/2 and 1 of log 4. Their mean, 1.04, is 0.75 of it."""
-    layer = torch.nn.Linear(1, 4)
-    layer.bias.data = tensor([1.0, 1, 0, 0])
-    before = layer.bias.clone()
-    logits = tensor([[[20.0], [0.0]]]) * layer.bias  # (1, 2, 4)
-    zeros = torch.zeros(1, 2)
-    rollout = a2c.Rollout(logits, zeros, zeros.long(), zeros, zeros.bool(), zeros, zeros[0])
-    args = a2c.parse_args(["--entropy-floor", str(floor), "--entropy-loss-coefficient", "1e9"])
-    a2c.update(layer, torch.optim.SGD(layer.parameters(), 1), rollout, args)
-    assert torch.equal(layer.bias, before) != earns
-
-
 def test_the_classic_network_starts_orthogonal():
     weight = a2c.ActorCritic(4).trunk[2].weight.flatten(1)
     assert torch.allclose(weight @ weight.T, 2 * torch.eye(64), atol=1e-4)

@@ -66,20 +66,6 @@ def test_training_follows_the_falling_entropy_bonus(script, catch):
     assert not same(weights("falling", 1), constant)
 
 
-@pytest.mark.parametrize("optimizer", ["rmsprop", "adam"])
-def test_only_a2cs_actor_has_the_scaled_learning_rate(optimizer, catch):
-    def after_one_update(folder, *flags):
-        flags = "--total-steps", 8, "--optimizer", optimizer, *flags
-        return train("a2c_atari", folder, *flags)["model"]
-
-    start = after_one_update("start", "--lr", 1e-30)
-    plain, scaled = (after_one_update(f"times-{n}", "--actor-lr-scale", n) for n in (1, 5))
-    for name in start.keys() - {"mean_frame"}:
-        scale = 5 if name.startswith("actor.") else 1
-        assert not torch.equal(plain[name], start[name])
-        torch.testing.assert_close(scaled[name] - start[name], scale * (plain[name] - start[name]))
-
-
 @each
 def test_training_follows_the_falling_learning_rate(script, catch):
     def moved(folder, halved_at):

@@ -55,9 +55,8 @@ INGREDIENTS = {
     | {
         "the high lr": Without("--lr 7e-4"),
         "the fall of the lr": Without("--lr-halved-at 0"),
-        "the actor's higher lr": Without("--actor-lr-scale 1"),
         "the high bonus": Without("--entropy-loss-coefficient 0.01"),
-        "the entropy floor": Without("--entropy-floor 0"),
+        "the fall of the bonus": Without("--entropy-halved-at 0"),
     },
 }
 
