@@ -60,10 +60,9 @@ SCRIPT = "a3c_discrete"
 Batch: TypeAlias = "AtariBatch | DiscreteBatch"
 SCREENS: dict[str, dict[str, Any]] = {
     "deep": {"size": 80, "stack": 1, "crop": True},
-    "small": {"size": 42, "stack": 4},
     "motion": {"size": 42, "stack": 4},
 }
-MEMORY_SIZE = {"deep": 256, "small": 128, "motion": 64}
+MEMORY_SIZE = {"deep": 256, "motion": 64}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "classic": {},  # the defaults below
@@ -416,7 +415,7 @@ def general_encoder(size: int, images: Sequence[Sequence[int]]) -> tuple[nn.Sequ
     return nn.Sequential(convolutions, dense) if images else dense, 128
 
 
-# ---- What only makes it quicker: smaller encoders and skip connections ----
+# ---- What only makes it quicker: a smaller encoder and a skip connection ----
 
 
 class MotionConv(nn.Conv2d):
@@ -430,7 +429,7 @@ class MotionConv(nn.Conv2d):
         return self._conv_forward(frames, weight, self.bias)
 
 
-def small_encoder(first_layer: type[nn.Conv2d] = nn.Conv2d) -> tuple[nn.Sequential, int]:
+def motion_encoder(first_layer: type[nn.Conv2d] = MotionConv) -> tuple[nn.Sequential, int]:
     """For 42x42 frames."""
     return nn.Sequential(
         first_layer(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
@@ -439,21 +438,13 @@ def small_encoder(first_layer: type[nn.Conv2d] = nn.Conv2d) -> tuple[nn.Sequenti
     ), 128  # fmt: skip
 
 
-def motion_encoder() -> tuple[nn.Sequential, int]:
-    return small_encoder(first_layer=MotionConv)
-
-
-def added(features: Tensor, memory: Tensor) -> Tensor:
-    """A skip connection bypasses the GRU, whose output is scaled down so as not to dominate."""
-    return features + 0.2 * memory
-
-
 def concatenated(features: Tensor, memory: Tensor) -> Tensor:
+    """A skip connection bypasses the GRU, whose output is scaled down so as not to dominate."""
     return torch.cat([features, 0.5 * memory], dim=1)
 
 
-ENCODERS = {"deep": deep_encoder, "small": small_encoder, "motion": motion_encoder}
-SKIP_CONNECTIONS = {"small": added, "motion": concatenated}
+ENCODERS: dict[str, Any] = {"deep": deep_encoder, "motion": motion_encoder}
+SKIP_CONNECTIONS = {"motion": concatenated}
 
 
 # ---- Running it: run folder, checkpoints, evaluation and video. The algorithm ends above. ----
@@ -542,6 +533,20 @@ def play(args: argparse.Namespace) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     return harness.run_command(argv, parse_args, train, play)
 
+
+# ---- A network that no preset uses ----
+
+
+def small_encoder(first_layer: type[nn.Conv2d] = nn.Conv2d) -> tuple[nn.Sequential, int]:
+    return motion_encoder(first_layer)
+
+
+def added(features: Tensor, memory: Tensor) -> Tensor:
+    return features + 0.2 * memory
+
+
+ENCODERS["small"], SKIP_CONNECTIONS["small"] = small_encoder, added
+SCREENS["small"], MEMORY_SIZE["small"] = {"size": 42, "stack": 4}, 128
 
 PRESETS["fast"].setdefault("processes", cpu_count())  # for programs that read it before parsing
 __getattr__ = harness.old_script_names(SCRIPT)  # for programs written against earlier releases
