@@ -11,7 +11,7 @@ things went than the critic expected, and move the critic towards what happened:
     python a2c_atari.py --env CartPole-v1
 
 Unlike the paper, one learner steps all the games together, with DQN's larger network and a constant
-learning rate. `--preset fast` uses a small network, and lets the rate and the entropy bonus fall.
+learning rate. `--preset fast` has a small network, Adam, and a falling rate and entropy bonus.
 Any task but Atari gets the `general` preset, which also normalises observations and rewards.
 
 Shapes: T steps in a rollout, N games, A actions.
@@ -64,9 +64,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "fast": {
         "network": "small",
         "entropy_loss_coefficient": 0.02,
-        "entropy_halved_at": 200_000,
-        "lr": 1e-3,
-        "lr_halved_at": 1_000_000,
+        "entropy_decay_over": 450_000,
+        "optimizer": "adam",
+        "lr": 2e-3,
+        "lr_halved_at": 500_000,
         "total_steps": 4_000_000,
         "eval_every": 0,
     },
@@ -97,6 +98,8 @@ def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Name
     add("--critic-loss-coefficient", type=non_negative, default=0.5, help="times (R - V)^2")
     add("--entropy-loss-coefficient", type=non_negative, default=0.01, help="times the entropy")
     add("--entropy-halved-at", type=count, default=0, help="step at which it has halved; 0 never")
+    add("--entropy-decay-over", type=count, default=0, help="steps of a linear decay; 0 for none")
+    add("--entropy-floor", type=fraction, default=0.05, help="the share of it that is left then")
     add = parser.add_argument_group("tasks other than Atari").add_argument
     add("--normalize", action=switch, default=True, help="rescale observations and rewards")
     add("--image-layout", choices=LAYOUTS, default="auto", help="flat gets no convolutions")
@@ -283,7 +286,7 @@ def update(
     The weights of the terms are `args.actor_loss_coefficient`, `args.critic_loss_coefficient` and
     `entropy_weight`. The discount is `args.gamma`.
     """
-    entropy_weight = falling(args.entropy_loss_coefficient, step, args.entropy_halved_at)
+    entropy_weight = entropy_weight_at(step, args)
 
     returns = n_step_returns(
         rollout.rewards, rollout.masks, rollout.cut_values, rollout.last_value, args.gamma
@@ -389,7 +392,14 @@ def general_encoder(size: int, images: Sequence[Sequence[int]]) -> tuple[nn.Sequ
     return nn.Sequential(convolutions, dense) if images else dense, 128
 
 
-# ---- What only makes it quicker: a smaller encoder ----
+# ---- What only makes it quicker: a falling entropy bonus and a smaller encoder ----
+
+
+def entropy_weight_at(step: int, args: argparse.Namespace) -> float:
+    """Entropy annealing (Ahmed et al. 2019): inverse time decay, or a line down to a floor."""
+    weight = falling(args.entropy_loss_coefficient, step, args.entropy_halved_at)
+    over = getattr(args, "entropy_decay_over", 0)  # settings from before that flag lack it
+    return weight * max(1 - step / over, args.entropy_floor) if over else weight
 
 
 def small_encoder(first_layer: type[nn.Conv2d] = nn.Conv2d) -> tuple[nn.Sequential, int]:
@@ -505,6 +515,7 @@ def motion_encoder() -> tuple[nn.Sequential, int]:
 
 ENCODERS["motion"], FRAME_SIZE["motion"] = motion_encoder, 42
 
+PRESETS["fast"]["entropy_halved_at"] = 0  # for programs that read it
 __getattr__ = harness.old_script_names(SCRIPT)  # for programs written against earlier releases
 
 if __name__ == "__main__" and not in_notebook(globals()):

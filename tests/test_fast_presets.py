@@ -66,6 +66,36 @@ def test_training_follows_the_falling_entropy_bonus(script, catch):
     assert not same(weights("falling", 1), constant)
 
 
+def test_a2cs_entropy_bonus_falls_in_a_line_to_a_share_of_itself():
+    def weights(flags):
+        args = a2c_atari.parse_args(f"--entropy-loss-coefficient 8 {flags}".split())
+        return [a2c_atari.entropy_weight_at(step, args) for step in (0, 25, 50, 75, 1000)]
+
+    assert weights("") == [8] * 5
+    assert weights("--entropy-decay-over 100 --entropy-floor 0.375") == [8, 6, 4, 3, 3]
+    assert weights("--entropy-decay-over 100 --entropy-halved-at 25")[1] == 3
+
+
+def test_a2cs_training_follows_the_linear_decay_of_the_bonus(catch):
+    def weights(folder, over, floor):
+        flags = "--entropy-decay-over", over, "--entropy-floor", floor
+        return train("a2c_atari", folder, *flags)["model"]
+
+    constant = weights("constant", 0, 0)
+    assert same(weights("no-lower", 1, 1), constant)
+    assert not same(weights("falling", 1, 0), constant)
+
+
+def test_an_a2c_run_from_before_the_linear_decay_keeps_its_bonus(catch):
+    train("a2c_atari", "run", "--entropy-halved-at", 200_000)
+    checkpoint = load("run")
+    del checkpoint["config"]["entropy_decay_over"], checkpoint["config"]["entropy_floor"]
+    torch.save(checkpoint, "run/latest.pt")
+    for flags in "--resume --run-dir run --preset fast", "--init-from run/latest.pt":
+        args = a2c_atari.parse_args(flags.split())
+        assert a2c_atari.entropy_weight_at(600_000, args) == 0.02 / 4
+
+
 @each
 def test_training_follows_the_falling_learning_rate(script, catch):
     def moved(folder, halved_at):

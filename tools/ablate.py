@@ -53,10 +53,11 @@ INGREDIENTS = {
     },
     "a2c_atari": NETWORK
     | {
+        "Adam": Without("--optimizer rmsprop"),
         "the high lr": Without("--lr 7e-4"),
         "the fall of the lr": Without("--lr-halved-at 0"),
         "the high bonus": Without("--entropy-loss-coefficient 0.01"),
-        "the fall of the bonus": Without("--entropy-halved-at 0"),
+        "the fall of the bonus": Without("--entropy-decay-over 0"),
     },
 }
 

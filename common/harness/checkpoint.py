@@ -20,6 +20,7 @@ FORMAT = 1
 KEYS = {"script": str, "config": dict, "step": int, "spaces": dict, "model": dict}
 # Settings that are younger than the first release, and the values that give its behaviour.
 AS_IT_WAS: dict[str, dict[str, Any]] = {
+    "a2c_atari": {"entropy_decay_over": 0},
     "a3c_discrete": {"normalize": False, "image_layout": "flat"},
     "a3c_continuous": {
         "critic_loss_coefficient": 0.5,
