@@ -141,6 +141,18 @@ def test_another_preset_changes_the_settings_but_not_the_network():
     assert (args.network, args.dueling, args.env, args.n_step) == ("small", True, "Pong", 1)
 
 
+@pytest.mark.parametrize(
+    ("script", "name", "value"), [("ddqn_atari", "eps_min", 0.1), ("rdpg", "gamma", 0.99)]
+)
+def test_another_preset_also_replaces_what_an_older_preset_had_chosen(script, name, value):
+    file = ROOT / "tests" / "fixtures" / "format-1" / f"{script}.pt"
+    saved = load(".", file)["config"]
+    flags = "--init-from", str(file), "--preset", "classic"
+    args = importlib.import_module(script).parse_args(flags)
+    assert saved[name] != value == getattr(args, name)
+    assert (args.env, args.seed) == (saved["env"], saved["seed"])
+
+
 def test_a_pretrained_agent_still_plays_well_after_a_short_run(capsys):
     file = ROOT / "pretrained" / "a3c_continuous.pt"
     saved = start_from("a3c_continuous", file, "--total-steps", 8000, "--processes", 1)

@@ -190,7 +190,10 @@ class Parser(FlagParser):
             dropped |= {"env_kwargs", "max_episode_steps"}
         shape = {name: saved[name] for name in saved.keys() & SHAPES_THE_NETWORK}
         preset = self.presets.get(given.get("preset", saved["preset"]), {})
-        kept = {k: v for k, v in self.corrected(saved, given).items() if k not in dropped}
+        if given.get("preset", saved["preset"]) != saved["preset"]:
+            # The file's own preset may have changed since, so no value shows what its user chose.
+            dropped = dropped.union(*self.tables.values())
+        kept = {k: v for k, v in saved.items() if k not in dropped}
         base = {k: v for k, v in preset.items() if k in dropped} | kept | shape
         settings = defaults | base | given
         base["schedule_start"] = schedule_start_after(checkpoint, settings)
