@@ -167,6 +167,9 @@ TRAPS = {
         Trap("the entropy bonus has the wrong sign, and narrows the policy", "a2c::the_entropy_bonus_evens_the_policy_out_and_the_gradient_is_clipped",
              "- entropy_weight * entropy", "+ entropy_weight * entropy",
              "assert [1.35"),
+        Trap("the entropy bonus decays past its floor, and turns into a penalty", "fast_presets::a2cs_entropy_bonus_falls_in_a_line_to_a_share_of_itself",
+             "max(1 - step / over, args.entropy_floor)", "(1 - step / over)",
+             "== [8, 6, 4, 3, 3]"),
     ],
     "a3c_discrete.py": both_a3c("a3c::discrete_loss_is_summed_over_time", [
         Trap("the likeliest action is always taken, so nothing is explored", "a3c::actions_are_drawn_from_the_softmax",
