@@ -88,14 +88,14 @@ def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Name
     add("--hide-velocity", action="store_true", help="show positions only, so memory is needed")
     add("--memory", choices=["both", "actor", "none"], default="both", help="who has an LSTM")
     add("--lstm-size", type=positive_count, default=64, help="units in each LSTM")
-    add("--gamma", "--discount", type=fraction, default=0.95, help="discount")
+    add("--gamma", "--discount", type=fraction, default=0.98, help="discount")
     add("--normalize", action=switch, default=True, help="standardise the observations")
     add("--reward-scale", type=positive, default=0.1, help="multiplies rewards, for learning only")
     add("--action-penalty", type=non_negative, default=0.01, help="on tanh inputs beyond +-1.5")
     add("--critic-lr", "--rate", type=positive, default=3e-3, help="the critic's learning rate")
     add("--actor-lr", "--prate", type=positive, default=1e-3, help="the actor's learning rate")
     add("--anneal-lr", action=switch, default=True, help="lower both to 0 at --total-steps")
-    add("--target-tau", "--tau", dest="tau", type=fraction, default=0.03,
+    add("--target-tau", "--tau", dest="tau", type=fraction, default=0.08,
         help="how far the target networks move in a soft update")
     add = parser.add_argument_group("replay").add_argument
     add("--buffer-size", "--rmsize", type=positive_count, default=1_000_000, help="steps held")
