@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-STEPS = {"ddqn_atari": 200_000, "a2c_atari": 400_000}  # by which the whole preset has begun to win
+STEPS = {"ddqn_atari": 200_000, "a2c_atari": 400_000}  # about when quick seeds begin to win
 
 
 class Without(NamedTuple):
