@@ -73,11 +73,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "general": {  # for any task but Atari
         "num_steps": 8,
-        "entropy_loss_coefficient": 0.02,
+        "entropy_loss_coefficient": 0.04,
         "entropy_halved_at": 30_000,
         "optimizer": "adam",
         "lr": 2e-3,
-        "lr_halved_at": 100_000,
+        "lr_halved_at": 300_000,
         "total_steps": 1_500_000,
         "eval_every": 0,
     },

@@ -85,9 +85,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 PRESETS["general"] = PRESETS["fast"] | {  # what "fast" means on any task but Atari
+    "entropy_loss_coefficient": 0.04,
     "entropy_halved_at": 30_000,
     "lr": 2e-3,
-    "lr_halved_at": 100_000,
+    "lr_halved_at": 300_000,
     "total_steps": 1_500_000,
 }
 
