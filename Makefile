@@ -4,7 +4,7 @@ DEMO := runs/demo
 # On Linux, PyPI's torch brings 3 GB of CUDA. To have it, for a GPU: make demo TORCH_INDEX=
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
-.PHONY: demo test lint check-source traps test-slurm
+.PHONY: demo test lint check-source traps test-cuda test-slurm
 
 # Train until the agent wins Pong, then film a game. If interrupted, it goes on where it was.
 demo: .venv/.installed
@@ -22,6 +22,10 @@ check-source: .venv/.installed-dev
 # Put each classic mistake in, and see its test fail for that reason.
 traps: check-source
 	$(BIN)/python tests/traps.py
+
+# Needs a GPU, and a torch with CUDA.
+test-cuda: .venv/.installed-dev
+	$(BIN)/python -m pytest tests/cuda_check.py
 
 # Needs root and Debian's Slurm: see tests/slurm_check.py.
 test-slurm: .venv/.installed-dev
