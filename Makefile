@@ -17,19 +17,19 @@ test: .venv/.installed-dev
 
 # What depends on the source's very text: the traps and ablations apply, and the sizes hold.
 check-source: .venv/.installed-dev
-	$(BIN)/python -m pytest tests/source_checks.py
+	$(BIN)/python -m pytest tests/checks/source_checks.py
 
 # Put each classic mistake in, and see its test fail for that reason.
 traps: check-source
-	$(BIN)/python tests/traps.py
+	$(BIN)/python tests/checks/traps.py
 
 # Needs a GPU, and a torch with CUDA.
 test-cuda: .venv/.installed-dev
-	$(BIN)/python -m pytest tests/cuda_check.py
+	$(BIN)/python -m pytest tests/checks/cuda_check.py
 
-# Needs root and Debian's Slurm: see tests/slurm_check.py.
+# Needs root and Debian's Slurm: see tests/checks/slurm_check.py.
 test-slurm: .venv/.installed-dev
-	unshare --net $(BIN)/python -m pytest tests/slurm_check.py
+	unshare --net $(BIN)/python -m pytest tests/checks/slurm_check.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -12,8 +12,14 @@ from setuptools.command.editable_wheel import editable_wheel
 SCRIPTS = ["a2c_atari", "a3c_continuous", "a3c_discrete", "ddqn_atari", "rdpg"]
 # The tools read these as they do in a checkout, so the package keeps a copy in a folder of its own.
 FOR_THE_TOOLS = [f"{name}.py" for name in SCRIPTS] + [f"docs/{name}.md" for name in SCRIPTS]
-FOR_THE_TOOLS += ["common/**/*.py", "tools/*.py", "LICENSE", "requirements.txt", "tests/traps.py"]
-FOR_THE_TOOLS += [f"tests/test_{name}.py" for name in ("a2c", "a3c", "ddqn", "rdpg")]
+FOR_THE_TOOLS += [
+    "common/**/*.py",
+    "tools/**/*.py",
+    "LICENSE",
+    "requirements.txt",
+    "tests/checks/traps.py",
+]
+FOR_THE_TOOLS += [f"tests/scripts/test_{name}.py" for name in ("a2c", "a3c", "ddqn", "rdpg")]
 
 
 class BuildBundles(build_py):
@@ -24,7 +30,7 @@ class BuildBundles(build_py):
         for name in SCRIPTS:
             bundle = [sys.executable, "tools/bundle.py", f"{name}.py", "--force"]
             subprocess.run([*bundle, "--out", package / f"{name}.py"], check=True)
-        shutil.copy("tools/commands.py", package)
+        shutil.copy("tools/installed/commands.py", package)
         shutil.rmtree(package / "source", ignore_errors=True)
         for file in (file for pattern in FOR_THE_TOOLS for file in Path().glob(pattern)):
             (package / "source" / file).parent.mkdir(parents=True, exist_ok=True)

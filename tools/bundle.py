@@ -12,9 +12,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from tools.linker import ROOT, Linker, refuse_clashes
-from tools.preamble import DISTRIBUTIONS, header, import_block, required_modules  # noqa: F401
-from tools.source import (
+from tools.bundling.linker import ROOT, Linker, refuse_clashes
+from tools.bundling.preamble import DISTRIBUTIONS, header, import_block, required_modules  # noqa: F401
+from tools.bundling.source import (
     Import,
     Source,
     bound_name,
@@ -153,7 +153,7 @@ def local_names(node: ast.stmt) -> set[str]:
 
 def short_main(script: Source, algorithm: list[ast.stmt]) -> Source:
     """The text of bare_main.py, with the `train` that suits the script."""
-    text = (ROOT / "tools" / "bare_main.py").read_text(encoding="utf-8")
+    text = (ROOT / "tools" / "bundling" / "bare_main.py").read_text(encoding="utf-8")
     learn = next((node for node in algorithm if "learn" in defined_by(node)), None)
     if '"--processes"' in code_of(script, algorithm):  # there `learn` itself counts the steps
         text = re.sub(r"(?s)def train\(.*?\n\n\n", "", text).replace("train_with_workers", "train")
@@ -169,7 +169,7 @@ def short_main(script: Source, algorithm: list[ast.stmt]) -> Source:
     if missing := sorted(set(stand_ins.split(", ")) - defined):
         raise ValueError(f"{script.path} must define {', '.join(missing)} above '{MARK}'")
     text = re.sub(r"from a3c_continuous .*", "from __future__ import annotations", text)
-    return Source(ROOT / "tools" / "bare_main.py", text)
+    return Source(ROOT / "tools" / "bundling" / "bare_main.py", text)
 
 
 def without_harness_flags(script: Source, file_name: str, flags: set[str]) -> str:

@@ -20,9 +20,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from tools.bundle import SCRIPTS, bare
-from tools.exercise_tests import EXERCISES, lifted_tests
-from tools.linker import ROOT
-from tools.source import Source
+from tools.bundling.linker import ROOT
+from tools.bundling.source import Source
+from tools.exercises.lifting import EXERCISES, lifted_tests
 
 DEMONSTRATIONS = {  # flags under which the finished file learns, and what it then prints
     "ddqn_atari": ("--env CartPole-v1 --total-steps 1e5", "from 20 to over 300"),
@@ -105,7 +105,9 @@ def mistakes_within(script: str) -> list[tuple[str, str]]:
     """The traps that lie in the blanks: each one's name, and the function with it put in."""
     text, found = read(ROOT / f"{script}.py"), []
     lines, functions = text.splitlines(keepends=True), functions_in(text)
-    for trap in runpy.run_path(str(ROOT / "tests" / "traps.py"))["TRAPS"][f"{script}.py"]:
+    for trap in runpy.run_path(str(ROOT / "tests" / "checks" / "traps.py"))["TRAPS"][
+        f"{script}.py"
+    ]:
         for name in EXERCISES[script]:
             body = blank_part(functions[name], lines)
             if trap.right in "".join(lines[body[0].lineno - 1 : body[-1].end_lineno]):
@@ -189,7 +191,7 @@ def exercise(script: str, solved: bool) -> dict[str, str]:
     files = {
         file: code,
         f"test_{file}": lifted_tests(script),
-        "conftest.py": read(ROOT / "tools" / "exercise_conftest.py"),
+        "conftest.py": read(ROOT / "tools" / "exercises" / "student_conftest.py"),
         "pytest.ini": f"[pytest]\ntestpaths = test_{file}\naddopts = --tb=short\n",
         "README.md": page(script, code),
     }

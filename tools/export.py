@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from common.errors import UsageError
 from common.harness.checkpoint import KEYS, load_checkpoint, save_checkpoint, write_atomically
 from common.harness.exits import exit_code
-from tools.onnx_graph import as_onnx
+from tools.exporting.onnx_graph import as_onnx
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -18,8 +18,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from tools.experiments import INCIDENTAL, Groups, group, label_of, task_of  # noqa: F401
-from tools.logs import Columns, LogError, read_run, read_series
+from tools.plotting.experiments import INCIDENTAL, Groups, group, label_of, task_of  # noqa: F401
+from tools.plotting.logs import Columns, LogError, read_run, read_series
 
 # Random and human scores with no-op starts, from dqn_zoo's atari_data.py.
 REFERENCES = {"Pong": (-20.7, 14.6), "Breakout": (1.7, 30.5), "SpaceInvaders": (148.0, 1669.0)}

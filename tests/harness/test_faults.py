@@ -184,7 +184,7 @@ def test_a_nan_loss_keeps_the_last_good_checkpoint(script, catch, capfd):
 @pytest.mark.parametrize("script", GYM)
 def test_a_module_in_the_working_directory_trains_plays_and_resumes(script, capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    source = (ROOT / "tests" / "toy_envs.py").read_text()
+    source = (ROOT / "tests" / "support" / "toy_envs.py").read_text()
     Path(f"my_{script}.py").write_text(
         source.replace("{toy.__name__}", f"{script}{{toy.__name__}}")
     )

@@ -16,7 +16,8 @@ from helpers import ROOT, SCRIPTS, tiny
 from students import answer, hand_out, run_pytest
 from traps import TRAPS, source_with
 
-from tools import ablate, bundle, exercise
+from benchmarks import ablate
+from tools import bundle, exercise
 
 BARE_LIMIT = 900  # lines
 OVER_THE_LIMIT = {"ddqn_atari": 1190, "a2c_atari": 1055, "a3c_discrete": 1105}  # only lower these
@@ -32,7 +33,7 @@ def test_every_trap_can_still_be_put_in(file):
     for trap in TRAPS[file]:
         tests, function = trap.node.split("::")
         compile(source_with(trap, ROOT / file), file, "exec")
-        assert hasattr(importlib.import_module(Path(tests).stem), function), trap.name
+        assert f"def {function}(" in read(ROOT / tests), trap.name
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

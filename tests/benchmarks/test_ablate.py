@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tools import ablate
+from benchmarks import ablate
 
 linux = pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="it needs Linux")
 

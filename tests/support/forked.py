@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch.multiprocessing
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 METHOD = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
 
 
@@ -22,13 +22,17 @@ class Finished(NamedTuple):
     err: str
 
 
+def is_ours(folder):
+    return Path(folder) == ROOT or Path(folder).is_relative_to(ROOT / "tests")
+
+
 def child(file, argv, path, logs, emulator):
     for number, name in enumerate(["out", "err"], 1):
         os.dup2(os.open(Path(logs, name), os.O_WRONLY | os.O_CREAT), number)
     if METHOD == "forkserver":  # the server may have started with some signals blocked
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
     assert "common" not in sys.modules
-    libraries = [folder for folder in sys.path if Path(folder) not in (ROOT, ROOT / "tests")]
+    libraries = [folder for folder in sys.path if not is_ours(folder)]
     sys.path[:] = [str(Path(file).resolve().parent), *map(str, path), *filter(None, libraries)]
     context = multiprocessing.get_context("fork" if METHOD == "forkserver" else "spawn")
     torch.multiprocessing.get_context = lambda _: context  # for A3C's workers

@@ -24,8 +24,8 @@ def test_it():
     ids=["the mistake", "a NameError", "another assertion", "no mistake"],
 )
 def test_only_the_named_symptom_counts(wrong, caught):
-    Path("project/tests").mkdir(parents=True)
+    Path("project/tests/scripts").mkdir(parents=True)
     Path("project/maths.py").write_text("other, target = 1, 6")
-    Path("project/tests/test_maths.py").write_text(TEST)
+    Path("project/tests/scripts/test_maths.py").write_text(TEST)
     trap = Trap("no bootstrap", "maths::it", "1, 6", wrong, '"target"')
     assert is_caught(trap, failure_under(trap, "maths.py", Path("project"))) == caught

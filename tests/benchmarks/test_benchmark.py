@@ -12,7 +12,7 @@ from helpers import column, scores, tiny
 import a2c_atari
 import a3c_discrete
 import ddqn_atari
-from tools import benchmark
+from benchmarks import benchmark
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the benchmark needs wait4")
 

@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from tools.source import Import, Source, bound_name, imported_paths, is_common
+from tools.bundling.source import Import, Source, bound_name, imported_paths, is_common
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 DISTRIBUTIONS = {"ale_py": "ale-py", "cv2": "opencv-python-headless"}  # others: the module's name
 
 

@@ -4,9 +4,9 @@ import ast
 import re
 
 from tools.bundle import SCRIPTS, code_of
-from tools.linker import ROOT
-from tools.preamble import import_block
-from tools.source import Source, bound_name, defined_by, imported_paths, in_common, names
+from tools.bundling.linker import ROOT
+from tools.bundling.preamble import import_block
+from tools.bundling.source import Source, bound_name, defined_by, imported_paths, in_common, names
 
 A3C_RETURNS = ["test_returns_do_not_cross_an_episodes_end", "test_gae_equals_its_definition"]
 A3C_UPDATE = ["test_an_update_gives_the_shared_optimiser_a_fresh_and_clipped_gradient"]
@@ -68,7 +68,7 @@ EXERCISES = {  # from the easiest function to the hardest
 
 def own_tests(script: str) -> Source:
     """The script's test file. A test that the two A3C scripts share is left with only this one."""
-    path = ROOT / "tests" / f"test_{script.split('_')[0]}.py"
+    path = ROOT / "tests" / "scripts" / f"test_{script.split('_')[0]}.py"
     shared = r"@both\n(def \w+)\(script\):((?:\n(?: .*)?)*)"
     name = script.split("_")[-1]
     text = path.read_text(encoding="utf-8")

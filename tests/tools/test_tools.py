@@ -15,7 +15,7 @@ from forked import python
 from helpers import ATARI, ROOT, SCRIPTS, load, scores, tiny
 
 from tools import bundle, export
-from tools.source import Source
+from tools.bundling.source import Source
 
 
 def run(*command, **options):

@@ -170,7 +170,11 @@ def test_standard_output_of_eval_is_the_json_alone(agent):
     run_atexit = "import atexit, rdpg; code = rdpg.main(); atexit._run_exitfuncs()\n"
     Path("launch.py").write_text(f"{run_atexit}import ctypes; ctypes.CDLL(None).fflush(None)")
     done = python(
-        "launch.py", "--eval", agent, *quirky("rdpg", "prints"), path=[ROOT, ROOT / "tests"]
+        "launch.py",
+        "--eval",
+        agent,
+        *quirky("rdpg", "prints"),
+        path=[ROOT, ROOT / "tests" / "support"],
     )
     assert json.loads(done.out)["episodes"] == 10
     assert all(words in done.err for words in ("from C", "from a child", "simulator closed"))
@@ -210,7 +214,9 @@ def test_a_failed_video_leaves_no_broken_file_and_keeps_the_good_one(name, misha
     )
     flags = *quirky("rdpg", "hangs" if mishap == "SIGTERM" else mishap), "--video", name
     code = 128 + signal.SIGTERM if mishap == "SIGTERM" else 1
-    done = python("launch.py", "--eval", agent, *flags, path=[ROOT, ROOT / "tests"], code=code)
+    done = python(
+        "launch.py", "--eval", agent, *flags, path=[ROOT, ROOT / "tests" / "support"], code=code
+    )
     assert "Traceback" not in done.err and not done.out
     assert Path(name).read_text() == "a good video" and set(Path().iterdir()) == before
 

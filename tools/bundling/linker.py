@@ -9,9 +9,9 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from tools.source import Source, bound_name, defined_by, imported_paths, is_common, names
+from tools.bundling.source import Source, bound_name, defined_by, imported_paths, is_common, names
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 Namespace = dict[str, Any]  # a module as a script uses it: a name, to a definition or a Namespace
 
 

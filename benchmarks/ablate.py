@@ -1,7 +1,7 @@
 """Show what each ingredient of a fast preset is worth, by training without it.
 
-    python tools/ablate.py ddqn_atari
-    python tools/ablate.py a2c_atari --only nothing LayerNorm
+    python benchmarks/ablate.py ddqn_atari
+    python benchmarks/ablate.py a2c_atari --only nothing LayerNorm
 
 Each run changes one thing, and trains on one core for the same number of steps. One seed shows only
 the large effects. Ingredients that have no flag are taken out of a copy of the script. It needs

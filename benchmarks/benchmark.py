@@ -1,15 +1,15 @@
 """Measure speed, memory and time to a score, and print the tables of docs/benchmarks.md.
 
-    python tools/benchmark.py pong
-    python tools/benchmark.py games
-    python tools/benchmark.py scorecard
-    python tools/benchmark.py tasks
-    python tools/benchmark.py speed
-    python tools/benchmark.py limits
-    python tools/benchmark.py workers
-    python tools/benchmark.py memory
-    python tools/benchmark.py replay
-    python tools/benchmark.py score --return 18 -- ddqn_atari --env Pong --preset fast
+    python benchmarks/benchmark.py pong
+    python benchmarks/benchmark.py games
+    python benchmarks/benchmark.py scorecard
+    python benchmarks/benchmark.py tasks
+    python benchmarks/benchmark.py speed
+    python benchmarks/benchmark.py limits
+    python benchmarks/benchmark.py workers
+    python benchmarks/benchmark.py memory
+    python benchmarks/benchmark.py replay
+    python benchmarks/benchmark.py score --return 18 -- ddqn_atari --env Pong --preset fast
 
 Run it on an otherwise idle machine, and trust ratios within one run over absolute figures.
 It needs Linux or macOS. `pong`, `speed` and `tasks` need the peer, and `tasks` two more extras:
@@ -33,7 +33,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from tools.scorecard import GAMES, ROOT, one_a_core, scorecard
+from benchmarks.scorecard import GAMES, ROOT, one_a_core, scorecard
 
 ATARI = ["ddqn_atari", "a2c_atari", "a3c_discrete"]
 PEER_STEPS_TO_WIN = {"A2C": 6.7e6, "DQN": 1.22e6}  # until Pong's mean is +18, by rl-trained-agents
@@ -107,7 +107,7 @@ def peer_speed(algorithm: str, seconds: float) -> tuple[float, float]:
     if not importlib.util.find_spec("stable_baselines3"):
         sys.exit("this needs the peer: pip install stable-baselines3")
     kinds = ["DummyVecEnv", "SubprocVecEnv"] if algorithm == "A2C" else ["DummyVecEnv"]
-    peers = [measure(ROOT / "tools" / "peer.py", algorithm, kind, seconds) for kind in kinds]
+    peers = [measure(ROOT / "benchmarks" / "peer.py", algorithm, kind, seconds) for kind in kinds]
     return max((float(peer.output.split()[-1]), peer.peak_mb) for peer in peers)
 
 
@@ -334,7 +334,7 @@ def on_a_task(args: argparse.Namespace, script: str, task: str, seed: int) -> li
     algorithm = {"ddqn_atari": "DQN", "a2c_atari": "A2C"}.get(script)
     if algorithm and task in ("CartPole", "LunarLander"):
         patience = PEER_PATIENCE * min(ours, 60 * run.minutes)
-        peer = measure(ROOT / "tools" / "peer.py", algorithm, env, patience, goal, seed)
+        peer = measure(ROOT / "benchmarks" / "peer.py", algorithm, env, patience, goal, seed)
         theirs = "over " * (peer.output.split()[-1] != "reached") + f"{peer.seconds:.0f}"
     cells = f"{60 * run.minutes:.0f}", f"{run.steps:,}", f"{run.evaluation:.3g}", f"{ours:.0f}"
     return [f"`{script}`", task, seed, *cells, theirs]

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 ATARI = ["ddqn_atari", "a2c_atari"]
 A3C = ["a3c_discrete", "a3c_continuous"]
 GYM = [*A3C, "rdpg"]

@@ -1,7 +1,7 @@
 """Stable-Baselines3, for benchmark.py: its steps a second on Pong, or its run to a score.
 
-    python tools/peer.py A2C DummyVecEnv 30
-    python tools/peer.py DQN CartPole-v1 60 475 1
+    python benchmarks/peer.py A2C DummyVecEnv 30
+    python benchmarks/peer.py DQN CartPole-v1 60 475 1
 
 On Pong the network, batch and cadence are those of our classic settings. The second form gives the
 seconds allowed, the score and the seed, and uses the settings of rl-baselines3-zoo.

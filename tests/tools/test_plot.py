@@ -10,7 +10,7 @@ from toy_envs import Counter
 
 import rdpg
 from tools import plot
-from tools.logs import read_run
+from tools.plotting.logs import read_run
 
 MONITOR = '#{"t_start": 5.0, "env_id": "Pong-v4"}\nr,l,t\n-20.5,1200,1.25\n1234.0,800,2.5\n'
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from common.ids import atari_game
-from tools.logs import Log
+from tools.plotting.logs import Log
 
 # Runs that differ only in these are seeds of one experiment.
 INCIDENTAL = {"seed", "env", "script", "run_dir", "resume", "versions", "device", "tensorboard"}

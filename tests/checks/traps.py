@@ -1,7 +1,7 @@
 """Puts each classic mistake into a copy of the code, and checks that its test fails because of it.
 
 make traps
-python tests/traps.py rdpg     # only those with this word in their name or test
+python tests/checks/traps.py rdpg     # only those with this word in their name or test
 """
 
 import multiprocessing
@@ -14,7 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
+FOLDERS = dict.fromkeys(["atari", "episode_replay", "frame_replay", "shared_adam"], "core")
+FOLDERS["interface"] = "harness"
 
 
 class Trap(NamedTuple):
@@ -27,7 +29,7 @@ class Trap(NamedTuple):
     @property
     def node(self):
         file, function = self.test.split("::")
-        return f"tests/test_{file}.py::test_{function}"
+        return f"tests/{FOLDERS.get(file, 'scripts')}/test_{file}.py::test_{function}"
 
 
 def both_a3c(loss_test, a3c):
@@ -391,7 +393,7 @@ def run_test(folder, node):
     import pytest
 
     os.chdir(folder)
-    sys.path[:] = [path for path in sys.path if Path(path) not in (ROOT, ROOT / "tests")]
+    sys.path[:] = [path for path in sys.path if Path(path) != ROOT / "tests" / "checks"]
     with open("output.txt", "w") as output:
         os.dup2(output.fileno(), 1)
         pytest.main(["-x", "-q", node], plugins=[FirstFailure(Path(folder, "failure.txt"))])

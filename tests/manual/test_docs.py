@@ -12,7 +12,7 @@ from helpers import ROOT, SCRIPTS, column, example, load, scores
 from tools import bundle
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SOURCES = [ROOT / f"{script}.py" for script in SCRIPTS] + sorted(ROOT.glob("tools/*.py"))
+SOURCES = [ROOT / f"{script}.py" for script in SCRIPTS] + sorted(ROOT.glob("tools/**/*.py"))
 
 
 def read(path):
@@ -57,9 +57,9 @@ def test_every_command_parses(command, monkeypatch):
     )
     if module in SCRIPTS:
         parse_script(module, argv)
-    elif module == "tools.peer":
+    elif module == "benchmarks.peer":
         assert len(argv) in (3, 5)
-    elif module.startswith("tools."):
+    elif module.startswith(("tools.", "benchmarks.")):
         args = importlib.import_module(module).make_parser().parse_args(argv)
         if inner := getattr(args, "command", None):
             parse_script(inner[0].removesuffix(".py"), inner[1:])
