@@ -26,9 +26,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
-
-import common.startup  # noqa: F401
+from typing import Any, NamedTuple
 
 # Torch's idle threads spin on the cores that the emulator needs. It reads this once, as it loads.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
@@ -38,96 +36,79 @@ import torch
 from torch import Tensor, nn
 
 from common.atari import AtariBatch
-from common.discrete_envs import LAYOUTS, DiscreteBatch
+from common.discrete_envs import DiscreteBatch
+from common.encoder import add_encoder_flags, general_encoder
 from common.envs import MakeEnv
-from common.flags import (
-    FlagParser,
-    count,
-    decay_rate,
-    fraction,
-    in_notebook,
-    non_negative,
-    positive,
-    positive_count,
-)
-from common.ids import atari_game
-from common.machine import cpu_count, pick_device, tune_process
-from common.normalizer import Normalizer
+from common.flags import count, decay_rate, fraction, non_negative, positive, up_to
+from common.machine import add_device_flag, in_notebook, place_on, tune_process
+from common.normalizer import AtariNormalizer, Encoder
+from common.schedules import inverse_time_decay, linear_decay, ramp_up
+from common.settings import FlagParser, off_atari, on_atari
+from common.spaces import Spaces
 from common.step import Envs, Episode, Report
 
 SCRIPT = "a2c_atari"
-Batch: TypeAlias = "AtariBatch | DiscreteBatch"
-FRAME_SIZE = {"nature": 84, "small": 42}
 
+# fmt: off
 PRESETS: dict[str, dict[str, Any]] = {
-    "classic": {},  # the defaults below
-    "fast": {
-        "network": "small",
-        "entropy_loss_coefficient": 0.02,
-        "entropy_decay_over": 450_000,
-        "optimizer": "adam",
-        "lr": 2e-3,
-        "lr_halved_at": 500_000,
-        "total_steps": 4_000_000,
-        "eval_every": 0,
+    "classic": {},  # the defaults of the flags below
+    "fast": {  # Pong in minutes
+        "network": "small", "entropy_loss_coefficient": 0.02, "entropy_decay_over": 450_000,
+        "optimizer": "adam", "lr": 2e-3, "lr_halved_at": 500_000, "total_steps": 4_000_000,
     },
-    "general": {  # for any task but Atari
-        "num_steps": 8,
-        "entropy_loss_coefficient": 0.04,
-        "entropy_halved_at": 30_000,
-        "optimizer": "adam",
-        "lr": 2e-3,
-        "lr_halved_at": 300_000,
-        "total_steps": 1_500_000,
-        "eval_every": 0,
+    "general": {  # any task but Atari
+        "num_steps": 8, "entropy_loss_coefficient": 0.04, "entropy_halved_at": 30_000,
+        "optimizer": "adam", "lr": 2e-3, "lr_halved_at": 300_000, "total_steps": 1_500_000,
     },
 }
 
 
-def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Namespace:
-    parser.set_defaults(env="BreakoutNoFrameskip-v4", preset="classic", total_steps=10_000_000)
-    parser.set_defaults(seed=42)
-    switch = argparse.BooleanOptionalAction
-    # fmt: off
-    add = parser.add_argument_group("A2C").add_argument
-    add("--network", choices=list(FRAME_SIZE), default="nature", help="84x84 or 42x42 frames")
-    add("--num-envs", type=positive_count, default=16, help="games played at once")
-    add("--num-steps", "--num_steps", type=positive_count, default=5, help="steps in a rollout")
+def add_flags(parser: FlagParser) -> None:
+    parser.set_defaults(env="BreakoutNoFrameskip-v4", total_steps=10_000_000, seed=42)
+    add, switch = parser.group("A2C"), argparse.BooleanOptionalAction
+    add("--num-envs", type=up_to(4_096), default=16, help="games at once; steps count over all")
+    add("--num-steps", type=up_to(100_000), default=5, help="steps in a rollout")
     add("--gamma", type=fraction, default=0.99, help="discount")
     add("--actor-loss-coefficient", type=non_negative, default=1.0, help="times the policy loss")
     add("--critic-loss-coefficient", type=non_negative, default=0.5, help="times (R - V)^2")
     add("--entropy-loss-coefficient", type=non_negative, default=0.01, help="times the entropy")
     add("--entropy-halved-at", type=count, default=0, help="step at which it has halved; 0 never")
     add("--entropy-decay-over", type=count, default=0, help="steps of a linear decay; 0 for none")
-    add("--entropy-floor", type=fraction, default=0.05, help="the share of it that is left then")
-    add = parser.add_argument_group("tasks other than Atari").add_argument
-    add("--normalize", action=switch, default=True, help="rescale observations and rewards")
-    add("--image-layout", choices=LAYOUTS, default="auto", help="flat gets no convolutions")
-    add = parser.add_argument_group("optimiser").add_argument
     add("--optimizer", choices=["rmsprop", "adam"], default="rmsprop", help="update rule")
     add("--lr", type=positive, default=7e-4, help="learning rate")
     add("--anneal-lr", action=switch, default=False, help="lower it to 0 at --total-steps")
     add("--lr-halved-at", type=count, default=0, help="N in lr / (1 + step / N); 0 for never")
-    add("--beta2", "--alpha", dest="alpha", type=decay_rate, default=0.99,
-        help="decay of squared gradients")
-    add("--optimizer-eps", "--eps", dest="eps", type=positive, default=1e-5,
-        help="added to the optimiser's denominator")
+    add("--beta2", type=decay_rate, default=0.99, help="decay of squared gradients")
+    add("--optimizer-eps", type=positive, default=1e-5, help="added to the denominator")
     add("--max-grad-norm", type=positive, default=0.5, help="clips the gradient's norm")
-    # fmt: on
-    if not atari_game(parser.parse(argv).env):  # the other two presets are made for Atari
-        parser.set_defaults(preset="general")
-        parser.presets = PRESETS | {"fast": PRESETS["general"]}
-    return parser.parse(argv)
+    add = parser.group("with --entropy-decay-over", lambda a: a.entropy_decay_over > 0)
+    add("--entropy-floor", type=fraction, default=0.05, help="the share that the decay leaves")
+    add = parser.group("on Atari", on_atari)
+    add("--network", choices=list(NETWORKS), default="nature", help="the encoder")
+    add_encoder_flags(parser)
+    add_device_flag(parser)
 
 
-def nature_encoder() -> tuple[nn.Sequential, int]:
-    """DQN's layers for 84x84 frames (Mnih et al. 2015), and the number of features they give."""
-    return nn.Sequential(
+def nature_encoder() -> Encoder:
+    """DQN's (Mnih et al. 2015): what rescales the frames, the layers, and their output's size."""
+    return AtariNormalizer(84, scale=255), nn.Sequential(
         nn.Conv2d(4, 32, 8, stride=4), nn.ReLU(),  # (N, 32, 20, 20)
         nn.Conv2d(32, 64, 4, stride=2), nn.ReLU(),  # (N, 64, 9, 9)
         nn.Conv2d(64, 64, 3, stride=1), nn.ReLU(),  # (N, 64, 7, 7)
         nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(),
-    ), 512  # fmt: skip
+    ), 512
+
+
+def small_encoder() -> Encoder:
+    return AtariNormalizer(42, scale=16, subtract_background=True), nn.Sequential(
+        nn.Conv2d(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
+        nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (N, 32, 9, 9)
+        nn.Flatten(), nn.Linear(2592, 128), nn.LayerNorm(128), nn.ReLU(),
+    ), 128
+
+
+NETWORKS = {"nature": (nature_encoder, 84), "small": (small_encoder, 42)}  # with a frame's side
+# fmt: on
 
 
 def init_orthogonal(module: nn.Module, gain: float) -> None:
@@ -140,36 +121,22 @@ def init_orthogonal(module: nn.Module, gain: float) -> None:
 
 
 class ActorCritic(nn.Module):
-    """Four stacked frames, or the observation that `spaces` describes, to logits and a value."""
+    """(N, ...) raw observations to the policy's (N, A) logits and (N,) values."""
 
-    mean_frame: Tensor
-
-    def __init__(self, num_actions: int, network: str = "nature", spaces: Any = None) -> None:
+    def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
         super().__init__()
-        self.atari = not spaces or len(spaces["observation"]) == 3
-        if self.atari:  # the input is (frames - mean_frame) / scale. "nature" has no mean frame
-            self.trunk, features = ENCODERS[network]()
-            self.register_buffer("mean_frame", torch.zeros([FRAME_SIZE[network]] * 2))
-            self.scale = 255.0 if network == "nature" else 16.0
-        else:
-            size, images = spaces["observation"][0], spaces.get("images", ())
-            self.normalizer = Normalizer(size, images)
-            self.trunk, features = general_encoder(size, images)
-        self.actor = nn.Linear(features, num_actions)
+        encoder = NETWORKS[args.network][0]() if spaces.atari else general_encoder(spaces)
+        self.normalizer, self.trunk, features = encoder
+        self.actor = nn.Linear(features, spaces.actions)
         self.critic = nn.Linear(features, 1)
-        if nature := self.atari and network == "nature":
-            init_orthogonal(self.trunk, gain=math.sqrt(2))  # torch's own shrinks the activations
+        if nature := spaces.atari and args.network == "nature":  # no LayerNorm holds its scale
+            init_orthogonal(self.trunk, gain=math.sqrt(2))
         init_orthogonal(self.actor, gain=0.01)  # the policy starts close to uniform
         init_orthogonal(self.critic, gain=1.0 if nature else 0.1)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # quicker on a CPU
 
-    def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:  # (N, 4, H, W) uint8, or (N, size)
-        if self.atari:
-            pixels = (frames.to(self.mean_frame.device) - self.mean_frame).div_(self.scale)
-            features = self.trunk(pixels.contiguous(memory_format=torch.channels_last))
-        else:
-            features = self.trunk(self.normalizer(frames))
-        return self.actor(features), self.critic(features).squeeze(1)  # (N, A), (N,)
+    def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.trunk(self.normalizer(observation))
+        return self.actor(features), self.critic(features).squeeze(1)
 
 
 class Agent(NamedTuple):
@@ -181,10 +148,10 @@ class Rollout(NamedTuple):
     logits: Tensor  # (T, N, A) still attached to the graph, so learning needs no second pass
     values: Tensor  # (T, N) likewise
     actions: Tensor  # (T, N)
-    rewards: Tensor  # (T, N) clipped to -1, 0 or 1 on Atari, and elsewhere scaled
-    masks: Tensor  # (T, N) False where a life or a game ended
-    cut_values: Tensor  # (T, N) V of the final frames where a game was truncated, else 0
-    last_value: Tensor  # (N,) V of the frames that follow the rollout
+    rewards: Tensor  # (T, N) as the normaliser scales them
+    masks: Tensor  # (T, N) False where an episode ended
+    cut_values: Tensor  # (T, N) V of the final observation of a truncated episode, else 0
+    last_value: Tensor  # (N,) V of the observation that follows the rollout
 
 
 def sample_action(logits: Tensor, rng: np.random.Generator) -> np.ndarray:
@@ -195,41 +162,36 @@ def sample_action(logits: Tensor, rng: np.random.Generator) -> np.ndarray:
 
 def collect_rollout(
     network: ActorCritic,
-    games: Envs,
-    frames: np.ndarray,
+    envs: Envs,
+    observation: np.ndarray,
     num_steps: int,
     rng: np.random.Generator,
 ) -> tuple[Rollout, np.ndarray, list[Episode]]:
-    """Play on from `frames`. Also returns the frames to go on from, and the games that ended."""
+    """Play T steps. Also returns the observation to go on from, and the episodes that ended."""
     record, episodes = defaultdict(list), []
     for _ in range(num_steps):
-        logits, value = network(torch.from_numpy(frames))
+        logits, value = network(torch.from_numpy(observation))
         action = sample_action(logits, rng)
-        result = games.step(action + games.spaces.get("start", 0))  # any that ends is reset at once
+        result = envs.step(action)  # any that ends is reset at once
         cut_value = torch.zeros_like(value)
-        if result.truncated.any():  # a time limit: bootstrap from the final frames
+        if result.truncated.any():  # a time limit: bootstrap from the final observation
             with torch.no_grad():
                 final = torch.from_numpy(result.final_observation[result.truncated])
                 _, final_value = network(final)
             cut_value[result.truncated] = final_value
-        if frames.ndim == 4:  # Atari
-            reward = np.sign(result.reward)
-        else:
-            network.normalizer.see(result)
-            reward = network.normalizer.scaled(result.reward)
-        ended = result.terminal | result.truncated  # terminal is game over, or a lost life
+        network.normalizer.see(result)
         record["logits"].append(logits)
         record["values"].append(value)
         record["actions"].append(torch.from_numpy(action))
-        record["rewards"].append(torch.from_numpy(reward))
-        record["masks"].append(torch.from_numpy(~ended))
+        record["rewards"].append(torch.from_numpy(network.normalizer.scaled(result.reward)))
+        record["masks"].append(torch.from_numpy(~(result.terminal | result.truncated)))
         record["cut_values"].append(cut_value)
-        frames = result.observation
+        observation = result.observation
         episodes += result.episodes
     with torch.no_grad():
-        _, last_value = network(torch.from_numpy(frames))
+        _, last_value = network(torch.from_numpy(observation))
     fields = {name: torch.stack(steps).to(last_value.device) for name, steps in record.items()}
-    return Rollout(**fields, last_value=last_value), frames, episodes
+    return Rollout(**fields, last_value=last_value), observation, episodes
 
 
 def n_step_returns(
@@ -248,16 +210,6 @@ def n_step_returns(
     return returns
 
 
-def falling(start: float, step: int, halved_at: int) -> float:
-    """Inverse time decay: half of `start` at step `halved_at`, a third at twice that, and so on."""
-    return start / (1 + step / halved_at) if halved_at else start
-
-
-def learning_rate_at(step: int, lr: float, total_steps: int, anneal: bool) -> float:
-    """Constant, or annealed in a straight line to 0 at `total_steps`."""
-    return lr * max(1 - step / total_steps, 0) if anneal else lr
-
-
 def loss_terms(
     logits: Tensor, values: Tensor, actions: Tensor, returns: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -272,6 +224,12 @@ def loss_terms(
     critic_loss = advantage.square().mean()
     entropy = -(log_policy.exp() * log_policy).sum(dim=-1).mean()
     return actor_loss, critic_loss, entropy
+
+
+def entropy_weight_at(step: int, args: argparse.Namespace) -> float:
+    """Entropy annealing (Ahmed et al. 2019): explore early, and stop playing at random later."""
+    weight = args.entropy_loss_coefficient * inverse_time_decay(step, args.entropy_halved_at)
+    return weight * linear_decay(step, args.entropy_decay_over, args.entropy_floor)
 
 
 def update(
@@ -307,18 +265,24 @@ def update(
     return {name: term.item() for name, term in terms.items()}
 
 
+def learning_rate_at(step: int, args: argparse.Namespace) -> float:
+    updates = (step - args.schedule_start) / (args.num_envs * args.num_steps)
+    lr = args.lr * ramp_up(updates, args.lr_ramp) * inverse_time_decay(step, args.lr_halved_at)
+    return lr * linear_decay(step, args.schedule_start + args.total_steps) if args.anneal_lr else lr
+
+
 def learn(
-    args: argparse.Namespace, games: Batch, agent: Agent, seed: int, step: int = 0
+    args: argparse.Namespace, envs: Envs, agent: Agent, seed: int, step: int = 0
 ) -> Iterator[Report]:
     """Play a rollout and learn from it, for ever. Yields after each update."""
     network, optimizer = agent
-    rng, rollout_steps = np.random.default_rng(seed), games.num_envs * args.num_steps
-    frames = games.reset(seed)
+    rng, rollout_steps = np.random.default_rng(seed), envs.num_envs * args.num_steps
+    observation = envs.reset(seed)
     while True:
-        rollout, frames, episodes = collect_rollout(network, games, frames, args.num_steps, rng)
-        lr = learning_rate_at(step, args.lr, args.total_steps, args.anneal_lr)
-        lr = falling(lr, step, args.lr_halved_at)
-        optimizer.param_groups[0]["lr"] = lr
+        rollout, observation, episodes = collect_rollout(
+            network, envs, observation, args.num_steps, rng
+        )
+        optimizer.param_groups[0]["lr"] = lr = learning_rate_at(step, args)
         losses = update(network, optimizer, rollout, args, step)
         step += rollout_steps
         yield Report(rollout_steps, episodes, {**losses, "lr": lr})
@@ -326,197 +290,99 @@ def learn(
 
 def build_envs(
     args: argparse.Namespace, make_env: MakeEnv | None = None, training: bool = True
-) -> Batch:
+) -> Envs:
     """`make_env` stands in for --env. Without `training`, one copy to evaluate on."""
     num_envs = args.num_envs if training else 1
-    options = {"env_kwargs": args.env_kwargs, "max_episode_steps": args.max_episode_steps}
-    if make_env or not atari_game(args.env):
-        options |= {"make_env": make_env, "training": training}
-        return DiscreteBatch(args.env, num_envs, args.image_layout, **options)
-    return AtariBatch(args.env, num_envs, FRAME_SIZE[args.network], **options)
+    if make_env or off_atari(args):
+        return DiscreteBatch(args, num_envs, make_env, training)
+    _, size = NETWORKS[args.network]
+    return AtariBatch(args.env, num_envs, size, limit=args.max_episode_steps)
 
 
 def make_optimizer(network: ActorCritic, args: argparse.Namespace) -> torch.optim.Optimizer:
-    weights, beta2 = network.parameters(), args.alpha  # RMSprop's name for it
+    weights, lr, eps = network.parameters(), args.lr, args.optimizer_eps
     if args.optimizer == "adam":  # fused is one pass over the weights in place of ten
-        return torch.optim.Adam(weights, args.lr, (0.9, beta2), args.eps, fused=True)
+        return torch.optim.Adam(weights, lr, (0.9, args.beta2), eps, fused=True)
     # Too small a decay to change a weight: it keeps squared gradients off 0, where sqrt is slow.
-    return torch.optim.RMSprop(weights, args.lr, beta2, args.eps, weight_decay=1e-12)
+    return torch.optim.RMSprop(weights, lr, args.beta2, eps, weight_decay=1e-12)
 
 
-def build_agent(args: argparse.Namespace, games: Batch, seed: int, step: int = 0) -> Agent:
-    # The network and the emulator take turns, so each has every core. Dense layers need but one.
-    tune_process(cpu_count() if isinstance(games, AtariBatch) else 1)
+def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
+    tune_process(envs.threads)
     torch.manual_seed(seed)
-    network = ActorCritic(games.num_actions, args.network, games.spaces)
-    if isinstance(games, AtariBatch) and args.network != "nature" and step == 0:
-        network.mean_frame.copy_(torch.from_numpy(games.mean_frame(seed)))  # later it is loaded
-    if not network.atari and args.normalize:
-        network.normalizer.gamma = args.gamma
-    return Agent(network, make_optimizer(network.to(pick_device(args.device)), args))
-
-
-# ---- For any task but Atari ----
-
-
-class Convolutions(nn.Module):
-    """Turns each (H, W, C) image that the observation starts with into features. The rest stays."""
-
-    def __init__(self, size: int, images: Sequence[Sequence[int]]) -> None:
-        super().__init__()
-        self.images, self.stacks = images, nn.ModuleList()
-        self.features = size - sum(map(math.prod, images))
-        self.sizes = [*map(math.prod, images), self.features]
-        for height, width, channels in images:
-            stride = min(math.ceil(max(height, width) / 16), height, width)
-            layers = nn.Sequential(nn.Conv2d(channels, 16, stride + 2, stride, 1), nn.ReLU())
-            blank = torch.zeros(channels, height, width)
-            while max((maps := layers(blank)).shape[1:]) > 10:  # halve them until they are small
-                layers.extend([nn.Conv2d(len(maps), 32, 3, stride=2, padding=1), nn.ReLU()])
-            self.stacks.append(layers)
-            self.features += maps.numel()
-
-    def forward(self, observation: Tensor) -> Tensor:  # (N, size) to (N, features)
-        parts = list(observation.split(self.sizes, dim=1))
-        for i, layers in enumerate(self.stacks):
-            parts[i] = layers(parts[i].unflatten(1, self.images[i]).permute(0, 3, 1, 2)).flatten(1)
-        return torch.cat(parts, dim=1)
-
-
-def general_encoder(size: int, images: Sequence[Sequence[int]]) -> tuple[nn.Sequential, int]:
-    convolutions = Convolutions(size, images)
-    dense = nn.Sequential(
-        nn.Linear(convolutions.features, 128), nn.ReLU(),
-        nn.Linear(128, 128), nn.LayerNorm(128), nn.ReLU(),
-    )  # fmt: skip
-    return nn.Sequential(convolutions, dense) if images else dense, 128
-
-
-# ---- What only makes it quicker: a falling entropy bonus and a smaller encoder ----
-
-
-def entropy_weight_at(step: int, args: argparse.Namespace) -> float:
-    """Entropy annealing (Ahmed et al. 2019): inverse time decay, or a line down to a floor."""
-    weight = falling(args.entropy_loss_coefficient, step, args.entropy_halved_at)
-    over = getattr(args, "entropy_decay_over", 0)  # settings from before that flag lack it
-    return weight * max(1 - step / over, args.entropy_floor) if over else weight
-
-
-def small_encoder(first_layer: type[nn.Conv2d] = nn.Conv2d) -> tuple[nn.Sequential, int]:
-    """For 42x42 frames."""
-    return nn.Sequential(
-        first_layer(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
-        nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (N, 32, 9, 9)
-        nn.Flatten(), nn.Linear(2592, 128), nn.LayerNorm(128), nn.ReLU(),
-    ), 128  # fmt: skip
-
-
-ENCODERS = {"nature": nature_encoder, "small": small_encoder}
+    network = ActorCritic(envs.spaces, args)
+    network.normalizer.start(envs, args, seed)
+    place_on(args.device, network)
+    return Agent(network, make_optimizer(network, args))
 
 
 # ---- Running it: run folder, checkpoints, evaluation and video. The algorithm ends above. ----
 
-from common import harness  # noqa: E402
+# ruff: noqa: E402
+from common.harness.cli import Parser
+from common.harness.command import run_command
+from common.harness.migrate import retired_networks
+from common.harness.policy import BasePolicy
+from common.harness.run import Run
+
+NETWORKS |= retired_networks(SCRIPT)  # no preset has these, but older checkpoints do
+
+
+def make_parser() -> Parser:
+    shape, free = ["network", "normalize", "image_layout"], ["save_freq", "print_freq"]
+    parser = Parser(SCRIPT, __doc__, PRESETS, rates=["lr"], shape=shape, free=free)
+    parser.set_defaults(save_every=100_000)
+    parser.set_defaults(eval_every=lambda args: 1_000_000 if args.preset == "classic" else 0)
+    add = parser.group("logging by updates")
+    add("--save-freq", type=count, default=0, help="keep update-<N>.pt this often; 0 for never")
+    add("--print-freq", type=count, default=0, help="report this often; 0 for every 5 seconds")
+    add_flags(parser)
+    return parser
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    aliases = {"--total-steps": "--num-frames", "--run-dir": "--log-dir"}
-    parser = harness.Parser(SCRIPT, __doc__, PRESETS, aliases=aliases)
-    parser.set_defaults(save_every=100_000, eval_every=1_000_000)
-    add = parser.add_argument_group("logging by updates").add_argument
-    add("--save-freq", type=count, default=0, help="keep update-<N>.pt this often; 0 for never")
-    add("--print-freq", type=count, default=0, help="report this often; 0 for every 5 seconds")
-    return parse_flags(parser, argv)
+    return make_parser().parse(argv)
 
 
 def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
     """Train until a stopping flag says otherwise, and return the run folder."""
-    with harness.Run(args, make_env, parse_args) as run:
+    with Run(make_parser(), args, make_env) as run:
         if run.complete:
             return run.folder
         args = run.args
-        games = run.own(build_envs(args, run.unless_atari))
-        if args.eval_every:
-            eval_game = run.own(build_envs(args, run.unless_atari, training=False))
-        agent = build_agent(args, games, run.seed, run.step)
-        run.start(games, agent)
         rollout_steps = args.num_envs * args.num_steps
-        report_every = args.print_freq * rollout_steps if args.print_freq else None
-        reports = harness.learn_on(learn, args, games, agent, run.seed, run.step)
-        for _ in run.follow(reports, report_every):
+        run.check_update(["num_envs", "num_steps"], samples=rollout_steps)
+        envs = run.own(build_envs(args, run.make_env))
+        if args.eval_every:
+            eval_env = run.own(build_envs(args, run.make_env, training=False))
+        agent = build_agent(args, envs, run.seed)
+        if run.origin:  # --init-from
+            run.origin.load_into(agent.network, envs.spaces)
+        run.start(envs, agent)
+        reports = learn(args, envs, agent, run.seed, run.schedule_step)
+        for _ in run.follow(reports, report_every=args.print_freq * rollout_steps):
             run.counters["update"] = run.step // rollout_steps
             if run.passed(args.eval_every):
-                run.record_evaluation(evaluate(agent.network, eval_game, args, run), agent.network)
+                run.evaluate(Policy, agent.network, eval_env)
             if run.passed(args.save_freq * rollout_steps):
                 run.save_latest(f"update-{run.counters['update']}.pt")
     return run.folder
 
 
-class Policy:
-    """The agent at play: `act` takes one observation and returns an action."""
-
-    def __init__(self, network: ActorCritic, seed: int | None = None, spaces: Any = None) -> None:
-        self.network, self.rng = network, np.random.default_rng(seed)
-        self.spaces = spaces or {"observation": [4, *network.mean_frame.shape]}
-
-    def reset(self) -> None:
-        """Call at the start of a game. This agent remembers nothing, so there is nothing to do."""
-
+class Policy(BasePolicy):
     @torch.no_grad()
-    def act(self, observation: np.ndarray) -> int:
-        frames = harness.as_input(observation, self.spaces)
-        logits, _ = self.network(torch.from_numpy(frames))
-        return int(sample_action(logits, self.rng)[0] + self.spaces.get("start", 0))
+    def choose(self, observation: np.ndarray) -> np.ndarray:
+        logits, _ = self.network(torch.from_numpy(observation))
+        return sample_action(logits, self.rng)
 
 
 def load_policy(path: str | Path, seed: int | None = None) -> Policy:
-    checkpoint = harness.load_checkpoint(path, SCRIPT)
-    spaces = checkpoint["spaces"]
-    network = ActorCritic(spaces["actions"], checkpoint["config"]["network"], spaces)
-    harness.restore(network, checkpoint, "model")
-    return Policy(network, seed, spaces)
-
-
-def evaluate(
-    network: ActorCritic, game: Envs, args: argparse.Namespace, run: harness.Run | None = None
-) -> list[Episode]:
-    return harness.play_episodes(lambda seed: Policy(network, seed, game.spaces), game, args, run)
-
-
-def play(args: argparse.Namespace) -> None:
-    network = load_policy(args.eval).network.to(pick_device(args.device))
-    with harness.Playback(args) as playback:
-        game = playback.start(build_envs(args, playback.unless_atari, training=False))
-        episodes = evaluate(network, game, args)
-    harness.print_scores(args.env, episodes)
+    return Policy.load(path, SCRIPT, ActorCritic, seed)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return harness.run_command(argv, parse_args, train, play)
+    return run_command(argv, parse_args, train, load_policy, build_envs)
 
-
-# ---- An encoder that no preset uses ----
-
-
-class MotionConv(nn.Conv2d):
-    """Subtracts 0.8 of each pixel's mean over the frames, so motion stands out from the rest."""
-
-    def forward(self, frames: Tensor) -> Tensor:
-        if self.groups > 1:  # no filter sees all the frames
-            return super().forward(frames - 0.8 * frames.mean(dim=1, keepdim=True))
-        # The same, for far less work: take the mean from the weights instead of the frames.
-        weight = self.weight - 0.8 * self.weight.mean(dim=1, keepdim=True)
-        return self._conv_forward(frames, weight, self.bias)
-
-
-def motion_encoder() -> tuple[nn.Sequential, int]:
-    return small_encoder(first_layer=MotionConv)
-
-
-ENCODERS["motion"], FRAME_SIZE["motion"] = motion_encoder, 42
-
-PRESETS["fast"]["entropy_halved_at"] = 0  # for programs that read it
-__getattr__ = harness.old_script_names(SCRIPT)  # for programs written against earlier releases
 
 if __name__ == "__main__" and not in_notebook(globals()):
     sys.exit(main())

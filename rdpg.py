@@ -21,111 +21,82 @@ As one file: python tools/bundle.py rdpg.py --bare -o my_rdpg.py
 
 import argparse
 import copy
-import functools
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import common.startup  # noqa: F401
-
-# isort: split
 import numpy as np
 import torch
-from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from common.envs import GymBatch, MakeEnv, WithoutVelocities, has_bounds, to_bounds
+from common.envs import GymBatch, MakeEnv
 from common.episode_replay import EpisodeReplay, Sequences
 from common.errors import UsageError
-from common.flags import (
-    FlagParser,
-    count,
-    fraction,
-    in_notebook,
-    non_negative,
-    positive,
-    positive_count,
-)
-from common.machine import pick_device, tune_process
+from common.flags import count, fraction, non_negative, positive, positive_count, up_to
+from common.machine import add_device_flag, in_notebook, pick_device, tune_process
 from common.normalizer import Normalizer
-from common.step import Envs, Episode, Report
+from common.schedules import linear_decay, ramp_up
+from common.settings import FlagParser
+from common.spaces import Spaces
+from common.step import Envs, Report
+from common.velocities import WithoutVelocities
 
 SCRIPT = "rdpg"
 State = tuple[Tensor, Tensor] | None  # an LSTM's; None is a fresh one
 
+# fmt: off
 PRESETS: dict[str, dict[str, Any]] = {
-    "fast": {},  # the defaults below
+    "fast": {},  # the defaults of the flags below
     "classic": {
-        "memory": "actor",
-        "lstm_size": 50,
-        "gamma": 0.99,
-        "normalize": False,
-        "reward_scale": 1.0,
-        "action_penalty": 0.0,
-        "critic_lr": 1e-3,
-        "actor_lr": 1e-4,
-        "anneal_lr": False,
-        "tau": 0.001,
-        "batch_size": 64,
-        "trajectory_length": 5,
-        "context_steps": 0,
-        "train_every": 5,
-        "warmup": 10_000,
-        "ou_theta": 0.15,
-        "ou_sigma": 0.2,
-        "noise_floor": 0.0,
-        "total_steps": 1_000_000,
+        "memory": "actor", "lstm_size": 50, "gamma": 0.99, "target_tau": 0.001,
+        "normalize": False, "reward_scale": 1.0, "action_penalty": 0.0,
+        "critic_lr": 1e-3, "actor_lr": 1e-4, "anneal_lr": False, "total_steps": 1_000_000,
+        "batch_size": 64, "trajectory_length": 5, "context_steps": 0, "train_every": 5,
+        "warmup": 10_000, "ou_theta": 0.15, "ou_sigma": 0.2, "noise_floor": 0.0,
     },
 }
 
 
-def parse_flags(parser: FlagParser, argv: Sequence[str] | None) -> argparse.Namespace:
-    parser.set_defaults(env="Pendulum-v1", preset="fast", total_steps=15_000)
-    switch = argparse.BooleanOptionalAction
-    # fmt: off
-    add = parser.add_argument_group("RDPG").add_argument
+def add_flags(parser: FlagParser) -> None:
+    parser.set_defaults(env="Pendulum-v1", total_steps=15_000)
+    add, switch = parser.group("RDPG"), argparse.BooleanOptionalAction
     add("--hide-velocity", action="store_true", help="show positions only, so memory is needed")
     add("--memory", choices=["both", "actor", "none"], default="both", help="who has an LSTM")
-    add("--lstm-size", type=positive_count, default=64, help="units in each LSTM")
-    add("--gamma", "--discount", type=fraction, default=0.98, help="discount")
+    add("--lstm-size", type=up_to(2_048), default=64, help="units in each LSTM")
+    add("--gamma", type=fraction, default=0.98, help="discount")
     add("--normalize", action=switch, default=True, help="standardise the observations")
     add("--reward-scale", type=positive, default=0.1, help="multiplies rewards, for learning only")
     add("--action-penalty", type=non_negative, default=0.01, help="on tanh inputs beyond +-1.5")
-    add("--critic-lr", "--rate", type=positive, default=3e-3, help="the critic's learning rate")
-    add("--actor-lr", "--prate", type=positive, default=1e-3, help="the actor's learning rate")
+    add("--critic-lr", type=positive, default=3e-3, help="the critic's learning rate")
+    add("--actor-lr", type=positive, default=1e-3, help="the actor's learning rate")
     add("--anneal-lr", action=switch, default=True, help="lower both to 0 at --total-steps")
-    add("--target-tau", "--tau", dest="tau", type=fraction, default=0.08,
-        help="how far the target networks move in a soft update")
-    add = parser.add_argument_group("replay").add_argument
-    add("--buffer-size", "--rmsize", type=positive_count, default=1_000_000, help="steps held")
-    add("--batch-size", "--bsize", type=positive_count, default=32, help="windows in an update")
-    add("--trajectory-length", type=count, default=12, help="after the context; 0 for episodes")
-    add("--context-steps", type=count, default=4, help="burn-in of the LSTMs, with no loss")
+    add("--target-tau", type=fraction, default=0.08, help="how far the targets move in an update")
+    add("--critic-warmup", type=count, default=0, help="steps for which only the critic learns")
+    add = parser.group("replay")
+    add("--buffer-size", type=positive_count, default=1_000_000, help="steps held")
+    add("--batch-size", type=up_to(100_000), default=32, help="windows in an update")
+    add("--trajectory-length", type=up_to(10**6, 0), default=12, help="after the context; 0: all")
+    add("--context-steps", type=up_to(10**6, 0), default=4, help="LSTM burn-in, with no loss")
     add("--train-every", type=positive_count, default=3, help="steps between updates")
-    add = parser.add_argument_group("exploration").add_argument
+    add = parser.group("exploration")
     add("--warmup", type=count, default=1_000, help="uniformly random steps before any update")
     add("--ou-theta", type=fraction, default=0.7, help="Ornstein-Uhlenbeck mean reversion")
     add("--ou-sigma", type=non_negative, default=0.3, help="its scale, for actions in -1..1")
     add("--noise-decay-over", type=positive_count, default=50_000, help="steps to decay to 0")
     add("--noise-floor", type=fraction, default=0.3, help="the noise's least scale")
-    # fmt: on
-    args = parser.parse(argv)
-    if max(args.warmup, args.context_steps + 1) > args.buffer_size:
-        raise UsageError(
-            f"--warmup and --context-steps must fit in --buffer-size {args.buffer_size}"
-        )
-    return args
+    add_device_flag(parser)
+# fmt: on
 
 
 class History(nn.Module):
     """Summarises the observations and actions so far. With `lstm_size` 0 it has no memory."""
 
-    def __init__(self, observation_size: int, action_size: int, lstm_size: int) -> None:
+    def __init__(self, spaces: Spaces, lstm_size: int) -> None:
         super().__init__()
-        inputs = observation_size + action_size if lstm_size else observation_size
-        self.normalizer = Normalizer(observation_size)
-        self.embed = nn.Linear(inputs, 32)
+        (observed,) = spaces.observation
+        self.normalizer = Normalizer(observed)
+        self.embed = nn.Linear(observed + spaces.actions if lstm_size else observed, 32)
         self.lstm = nn.LSTM(32, lstm_size) if lstm_size else None
         self.size = 32 + lstm_size
 
@@ -151,10 +122,10 @@ def dense(inputs: int, outputs: int) -> nn.Sequential:
 class Actor(nn.Module):
     """mu(h), before the tanh that bounds it."""
 
-    def __init__(self, observation_size: int, action_size: int, lstm_size: int) -> None:
+    def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
         super().__init__()
-        self.history = History(observation_size, action_size, lstm_size)
-        self.head = dense(self.history.size, action_size)
+        self.history = History(spaces, 0 if args.memory == "none" else args.lstm_size)
+        self.head = dense(self.history.size, spaces.actions)
 
     def forward(
         self, observations: Tensor, previous_actions: Tensor, state: State = None
@@ -166,10 +137,10 @@ class Actor(nn.Module):
 class Critic(nn.Module):
     """Q(h, a). The action enters after the LSTM, so any action is valued on the same history."""
 
-    def __init__(self, observation_size: int, action_size: int, lstm_size: int) -> None:
+    def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
         super().__init__()
-        self.history = History(observation_size, action_size, lstm_size)
-        self.head = dense(self.history.size + action_size, 1)
+        self.history = History(spaces, args.lstm_size if args.memory == "both" else 0)
+        self.head = dense(self.history.size + spaces.actions, 1)
 
     def forward(self, observations: Tensor, previous_actions: Tensor, actions: Tensor) -> Tensor:
         history, _ = self.history(observations, previous_actions)
@@ -208,9 +179,14 @@ def noise_scale_at(step: int, warmup: int, decay_over: int, floor: float) -> flo
     return max(1 - max(step - warmup, 0) / decay_over, floor)
 
 
-def learning_rate_at(step: int, lr: float, total_steps: int, anneal: bool) -> float:
-    """Constant, or annealed in a straight line to 0 at `total_steps`."""
-    return lr * max(1 - step / total_steps, 0) if anneal else lr
+def learning_rates_at(step: int, args: argparse.Namespace) -> tuple[float, float]:
+    """The critic's and the actor's. An actor that has waited for its critic follows it warily."""
+    decay = linear_decay(step, args.schedule_start + args.total_steps) if args.anneal_lr else 1.0
+    updates = (step - 1 - args.schedule_start - args.warmup) / args.train_every  # before this one
+    critic_share = actor_share = ramp_up(updates, args.lr_ramp)
+    if args.critic_warmup:
+        actor_share = ramp_up(updates - args.critic_warmup / args.train_every, over=3_000)
+    return args.critic_lr * critic_share * decay, args.actor_lr * actor_share * decay
 
 
 @torch.no_grad()
@@ -262,16 +238,13 @@ def update(agent: Agent, batch: Sequences, args: argparse.Namespace, step: int) 
     """One step for the critic, then one for the actor against the critic as it now is.
 
     The critic has the Huber loss, and the actor's loss adds `args.action_penalty` times its
-    `saturation`. Then both targets move by `args.tau`. `descend` takes one gradient step.
+    `saturation`. Then both targets move by `args.target_tau`. `descend` takes one gradient step.
     """
     actor, critic, target_actor, target_critic, actor_optimizer, critic_optimizer = agent
-    tensor = functools.partial(torch.as_tensor, device=next(actor.parameters()).device)
-    observations = tensor(batch.observations)  # (T + 1, B, observation)
-    previous_actions = tensor(batch.previous_actions)  # (T + 1, B, A)
-    mask = tensor(batch.mask)  # (T, B) False on context steps and on padding
-    rewards, terminal = args.reward_scale * tensor(batch.rewards), tensor(batch.terminal)  # (T, B)
-    critic_lr = learning_rate_at(step, args.critic_lr, args.total_steps, args.anneal_lr)
-    actor_lr = learning_rate_at(step, args.actor_lr, args.total_steps, args.anneal_lr)
+    observations, previous_actions = batch.observations, batch.previous_actions  # (T + 1, B, ...)
+    rewards, terminal = args.reward_scale * batch.rewards, batch.terminal  # (T, B)
+    mask = batch.mask  # (T, B) False on context steps and on padding
+    critic_lr, actor_lr = learning_rates_at(step, args)
 
     discounts = torch.where(terminal, 0.0, args.gamma)  # no bootstrap from a terminal state
     y = q_targets(target_actor, target_critic, observations, previous_actions, rewards, discounts)
@@ -286,24 +259,24 @@ def update(agent: Agent, batch: Sequences, args: argparse.Namespace, step: int) 
     actor_loss = masked_mean(args.action_penalty * saturation(unbounded) - policy_q, mask)
     descend(actor_optimizer, actor_loss, actor_lr)
 
-    soft_update(target_actor, actor, args.tau)
-    soft_update(target_critic, critic, args.tau)
+    soft_update(target_actor, actor, args.target_tau)
+    soft_update(target_critic, critic, args.target_tau)
     terms = {"critic_loss": critic_loss, "actor_loss": actor_loss, "mean_q": masked_mean(q, mask)}
     return {name: term.item() for name, term in terms.items()}
 
 
 def learn(
-    args: argparse.Namespace, env: Envs, agent: Agent, seed: int, step: int = 0
+    args: argparse.Namespace, envs: Envs, agent: Agent, seed: int, step: int = 0
 ) -> Iterator[Report]:
     """Act, store and learn, for ever. Yields after each step."""
-    rng, action_size = np.random.default_rng(seed), env.spaces["actions"]
-    replay = EpisodeReplay(args.buffer_size, env.spaces["observation"][0], action_size)
-    observation, new_episode = env.reset(seed), True
+    rng, device = np.random.default_rng(seed), next(agent.actor.parameters()).device
+    replay = EpisodeReplay(args.buffer_size, envs.spaces)
+    observation, new_episode = envs.reset(seed), True
     while True:
         if new_episode:
             state: State = None
-            action = np.zeros((1, action_size), dtype=np.float32)
-            noise = np.zeros((1, action_size))
+            action = np.zeros((1, envs.spaces.actions), dtype=np.float32)
+            noise = np.zeros((1, envs.spaces.actions))
         # The actor is told the last action that was really taken, noise and all.
         mu, state = greedy_action(agent.actor, observation, action, state)
         scale = noise_scale_at(step, args.warmup, args.noise_decay_over, args.noise_floor)
@@ -313,7 +286,7 @@ def learn(
         else:
             action = (mu + scale * noise).clip(-1, 1).astype(np.float32)
 
-        result = env.step(to_bounds(action, env.spaces))
+        result = envs.step(action)  # the batch maps -1..1 onto the Box
         replay.add(observation, action, result)
         agent.actor.history.normalizer.see(result)
         observation, new_episode = result.observation, result.restarted[0]
@@ -322,22 +295,29 @@ def learn(
         losses = {}
         # The replay's size and not `step`, which need not start at 0.
         if len(replay) >= args.warmup and step % args.train_every == 0:
-            batch = replay.sample(args.batch_size, args.trajectory_length, args.context_steps, rng)
+            window = args.trajectory_length, args.context_steps
+            batch = replay.sample(args.batch_size, *window, rng, device)
             losses = update(agent, batch, args, step)
         yield Report(1, result.episodes, {"noise_scale": scale, **losses})
 
 
 def build_envs(
     args: argparse.Namespace, make_env: MakeEnv | None = None, training: bool = True
-) -> GymBatch:
+) -> Envs:
     """`make_env` stands in for --env. Without `training`, one copy to evaluate on."""
     batch = WithoutVelocities if args.hide_velocity else GymBatch
-    return batch(args.env, 1, Box, make_env, args.env_kwargs, args.max_episode_steps, training)
+    return batch(args, 1, make_env, training)
 
 
-def make_agent(observation_size: int, action_size: int, args: argparse.Namespace) -> Agent:
-    actor = Actor(observation_size, action_size, 0 if args.memory == "none" else args.lstm_size)
-    critic = Critic(observation_size, action_size, args.lstm_size if args.memory == "both" else 0)
+def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
+    if max(args.warmup, args.context_steps + 1) > args.buffer_size:
+        raise UsageError("--warmup and --context-steps must fit in --buffer-size")
+    if not envs.spaces.bounded.all():  # tanh has to span them
+        raise UsageError(f"{args.env} has unbounded actions. Bound them, or use a3c_continuous.py")
+    tune_process(envs.threads)
+    torch.manual_seed(seed)
+    actor, critic = Actor(envs.spaces, args), Critic(envs.spaces, args)
+    actor.history.normalizer.start(envs, args, seed)
     target_actor, target_critic = copy.deepcopy(actor), copy.deepcopy(critic)
     device = pick_device(args.device)
     for network in actor, critic, target_actor, target_critic:
@@ -348,98 +328,93 @@ def make_agent(observation_size: int, action_size: int, args: argparse.Namespace
     return Agent(actor, critic, target_actor, target_critic, actor_optimizer, critic_optimizer)
 
 
-def build_agent(args: argparse.Namespace, env: Envs, seed: int) -> Agent:
-    if not has_bounds(env.spaces).all():  # tanh has to span them
-        raise UsageError(f"{args.env} has unbounded actions. Bound them, or use a3c_continuous.py")
-    tune_process(threads=1)  # these networks are too small to gain from more
-    torch.manual_seed(seed)
-    agent = make_agent(env.spaces["observation"][0], env.spaces["actions"], args)
-    agent.actor.history.normalizer.gamma = args.gamma if args.normalize else None
-    return agent
-
-
 # ---- Running it: run folder, checkpoints, evaluation and video. The algorithm ends above. ----
 
-from common import harness  # noqa: E402
+# ruff: noqa: E402
+from common.harness.cli import Parser
+from common.harness.command import run_command
+from common.harness.init_from import Origin
+from common.harness.policy import BasePolicy
+from common.harness.run import Run
+
+LONGEST_CRITIC_WARMUP = 3_000  # updates
+
+
+def make_parser() -> Parser:
+    rates, shape = ["critic_lr", "actor_lr"], ["memory", "lstm_size", "normalize"]
+    parser = Parser(SCRIPT, __doc__, PRESETS, rates=rates, shape=shape)
+    parser.set_defaults(save_every=5_000, eval_every=5_000)
+    add_flags(parser)
+    return parser
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = harness.Parser(SCRIPT, __doc__, PRESETS)
-    parser.set_defaults(save_every=5_000, eval_every=5_000)
-    explained = "steps that only the critic learns for; if not given, what a new one needs"
-    add = parser.add_argument_group("with --init-from").add_argument
-    add("--critic-warmup", type=count, default=0, help=explained)
-    return parse_flags(parser, argv)
+    return make_parser().parse(argv)
+
+
+def start_from(origin: Origin, args: argparse.Namespace, spaces: Spaces, agent: Agent) -> None:
+    """--init-from. If the file has no critic, the actor waits while a new one learns."""
+    actor, critic, saved = agent.actor, agent.critic, origin.checkpoint
+    origin.load_into(actor, spaces, earliest=args.warmup)
+    if "critic" in saved and origin.same_actions:
+        origin.restore(critic, "critic")
+        had = max(saved["step"] - saved["config"]["warmup"], 0)
+        waits = max(saved["config"]["critic_warmup"] - had, 0)
+    else:
+        if critic.history.size == actor.history.size:  # inferring the state is slow to learn
+            critic.history.load_state_dict(actor.history.state_dict())
+        origin.suggest(schedule_start=0)  # only random actions show it what a bad one costs
+        # Each update takes this share off the critic's error. Wait for 86% of the error to go.
+        share = max(args.target_tau * (1 - args.gamma), 2 / LONGEST_CRITIC_WARMUP)
+        waits = args.train_every * round(2 / share) if origin.same_actions else 0
+    origin.suggest(critic_warmup=waits)
+    if args.critic_warmup:
+        until = args.warmup + args.critic_warmup
+        origin.notes.append(f"the actor is frozen until step {until}, while a critic learns")
+    agent.target_actor.load_state_dict(actor.state_dict())
+    agent.target_critic.load_state_dict(critic.state_dict())
 
 
 def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
     """Train until a stopping flag says otherwise, and return the run folder."""
-    with harness.Run(args, make_env) as run:
+    with Run(make_parser(), args, make_env) as run:
         if run.complete:
             return run.folder
         args = run.args
-        env = run.own(build_envs(args, run.make_env))
+        window = min(args.trajectory_length or 1, 200)  # episodes cut windows short
+        sizes = ["batch_size", "trajectory_length", "lstm_size"]
+        run.check_update(sizes, samples=args.batch_size * window, state_size=args.lstm_size)
+        envs = run.own(build_envs(args, run.make_env))
+        run.check_replay(EpisodeReplay.bytes_needed(args.buffer_size, envs.spaces), args.warmup)
         if args.eval_every:
             eval_env = run.own(build_envs(args, run.make_env, training=False))
-        sizes = env.spaces["observation"][0], env.spaces["actions"]
-        run.check_replay(EpisodeReplay.bytes_needed(args.buffer_size, *sizes), args.warmup)
-        agent = build_agent(args, env, run.seed)
-        run.start(env, agent)
-        for _ in run.follow(harness.learn_on(learn, args, env, agent, run.seed, run.step)):
+        agent = build_agent(args, envs, run.seed)
+        if run.origin:
+            start_from(run.origin, args, envs.spaces, agent)
+        run.start(envs, agent)
+        for _ in run.follow(learn(args, envs, agent, run.seed, run.schedule_step)):
             if run.passed(args.eval_every):
-                run.record_evaluation(evaluate(agent.actor, eval_env, args, run), agent.actor)
+                run.evaluate(Policy, agent.actor, eval_env)
     return run.folder
 
 
-class Policy:
-    """The agent at play: `reset` at the start of an episode, then `act` on each observation."""
-
-    def __init__(self, actor: Actor, spaces: dict[str, Any]) -> None:
-        self.actor, self.spaces = actor, spaces
-        self.reset()
-
+class Policy(BasePolicy):
     def reset(self) -> None:
         self.state: State = None
-        self.previous_action = np.zeros((1, self.spaces["actions"]), dtype=np.float32)
+        self.action = np.zeros((1, self.spaces.actions), dtype=np.float32)
 
-    def propose(self, observation: np.ndarray) -> np.ndarray:
-        """Take a (1, observation) in, and return mu(h). The caller sets `previous_action`."""
-        mu, self.state = greedy_action(self.actor, observation, self.previous_action, self.state)
-        return mu
-
-    def act(self, observation: np.ndarray) -> np.ndarray:
-        self.previous_action = self.propose(harness.as_input(observation, self.spaces))
-        return to_bounds(self.previous_action, self.spaces)[0, ...]  # an array even if 0-d
+    def choose(self, observation: np.ndarray) -> np.ndarray:
+        self.action, self.state = greedy_action(self.network, observation, self.action, self.state)
+        return self.action
 
 
 def load_policy(path: str | Path) -> Policy:
-    checkpoint = harness.load_checkpoint(path, SCRIPT)
-    spaces, config = checkpoint["spaces"], checkpoint["config"]
-    lstm_size = 0 if config["memory"] == "none" else config["lstm_size"]
-    actor = Actor(spaces["observation"][0], spaces["actions"], lstm_size)
-    harness.restore(actor, checkpoint, "model")
-    return Policy(actor, spaces)
-
-
-def evaluate(
-    actor: Actor, env: Envs, args: argparse.Namespace, run: harness.Run | None = None
-) -> list[Episode]:
-    return harness.play_episodes(lambda _: Policy(actor, env.spaces), env, args, run)
-
-
-def play(args: argparse.Namespace) -> None:
-    actor = load_policy(args.eval).actor.to(pick_device(args.device))
-    with harness.Playback(args) as playback:
-        env = playback.start(build_envs(args, playback.make_env, training=False))
-        episodes = evaluate(actor, env, args)
-    harness.print_scores(args.env, episodes)
+    return Policy.load(path, SCRIPT, Actor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return harness.run_command(argv, parse_args, train, play)
+    return run_command(argv, parse_args, train, load_policy, build_envs)
 
-
-__getattr__ = harness.old_script_names(SCRIPT)  # for programs written against earlier releases
 
 if __name__ == "__main__" and not in_notebook(globals()):
     sys.exit(main())

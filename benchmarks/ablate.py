@@ -33,8 +33,8 @@ class Without(NamedTuple):
 NETWORK = {
     "nothing": Without(),
     "the smaller network": Without("--network nature"),
-    "the mean frame": Without(edits=(('args.network != "nature" and step == 0', "False"),)),
-    "the input's scale": Without(edits=(("else 16.0", "else 255.0"),)),
+    "the mean frame": Without(edits=(("subtract_background=True", "subtract_background=False"),)),
+    "the input's scale": Without(edits=(("scale=16", "scale=255"),)),
     "LayerNorm": Without(edits=(("2592, 128), nn.LayerNorm(128),", "2592, 128),"),)),
 }
 INGREDIENTS = {

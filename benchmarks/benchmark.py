@@ -177,7 +177,8 @@ def limits(args: argparse.Namespace) -> None:
     import rdpg
     from common.atari import AtariBatch
     from common.episode_replay import EpisodeReplay
-    from common.machine import tune_process
+    from common.machine import place_on, tune_process
+    from common.spaces import Spaces
     from common.step import Step
 
     def report(name: str, batch: int, work: Callable[[], object]) -> None:
@@ -193,6 +194,7 @@ def limits(args: argparse.Namespace) -> None:
             output = network(*inputs)
             (output[0] if isinstance(output, tuple) else output).sum().backward()
 
+        place_on("cpu", network)
         report(f"{name}, forward and back", batch, forward_and_back)
 
     def frames(*shape: int) -> torch.Tensor:
@@ -204,21 +206,27 @@ def limits(args: argparse.Namespace) -> None:
     games = AtariBatch("Pong", 16, size=42, threads=1)
     games.reset(0)
     report("Pong emulation", 16, lambda: games.step(rng.integers(6, size=16)))
-    for name, size in ddqn_atari.FRAME_SIZE.items():
-        passes(f"`ddqn_atari` {name}", 32, ddqn_atari.QNetwork(6, name), frames(32, 4, size, size))
-    for name, size in a2c_atari.FRAME_SIZE.items():
-        passes(f"`a2c_atari` {name}", 16, a2c_atari.ActorCritic(6, name), frames(16, 4, size, size))
-    for name, screen in a3c_discrete.SCREENS.items():
+    for script, network, batch in (
+        (ddqn_atari, ddqn_atari.QNetwork, 32),
+        (a2c_atari, a2c_atari.ActorCritic, 16),
+    ):
+        for name, (_, size) in script.NETWORKS.items():
+            model = network(Spaces([4, size, size], 6), script.parse_args(["--network", name]))
+            passes(f"`{script.SCRIPT}` {name}", batch, model, frames(batch, 4, size, size))
+    for name, (_, screen, memory_size, _) in a3c_discrete.NETWORKS.items():
         batch, shape = 1 if name == "deep" else 16, [screen["stack"], *[screen["size"]] * 2]
-        gru = a3c_discrete.ActorCritic(shape, 6, name)
-        state = torch.zeros(batch, gru.memory_size)
+        gru = a3c_discrete.ActorCritic(
+            Spaces(shape, 6), a3c_discrete.parse_args(["--network", name])
+        )
+        state = torch.zeros(batch, memory_size)
         passes(f"`a3c_discrete` {name}", batch, gru, frames(batch, *shape), state)
-    lstm = a3c_continuous.ActorCritic(3, 1, vars(a3c_continuous.parse_args([])))
+    pendulum = Spaces([3], 1)
+    lstm = a3c_continuous.ActorCritic(pendulum, a3c_continuous.parse_args([]))
     passes("`a3c_continuous`", 16, lstm, torch.randn(16, 3), torch.zeros(2, 16, 128))
-    passes(
-        "`rdpg` actor", 512, rdpg.Actor(3, 1, 64), torch.randn(16, 32, 3), torch.randn(16, 32, 1)
-    )
-    replay, seen, flags = EpisodeReplay(10**6, 3, 1), np.ones((1, 3)), np.array([[False], [True]])
+    actor = rdpg.Actor(pendulum, rdpg.parse_args([]))
+    passes("`rdpg` actor", 512, actor, torch.randn(16, 32, 3), torch.randn(16, 32, 1))
+    replay, seen = EpisodeReplay(10**6, pendulum), np.ones((1, 3))
+    flags = np.array([[False], [True]])
     for held in EPISODE_STEPS_HELD:
         while len(replay) < held:
             ended = flags[int(len(replay) % 200 == 199)]
@@ -328,7 +336,7 @@ def on_a_task(args: argparse.Namespace, script: str, task: str, seed: int) -> li
     """One row of `tasks`."""
     env, goal, allowed = TASKS[task]
     limited = argparse.Namespace(**vars(args), minutes=allowed[ATARI.index(script)])
-    flags = ["--env", env, *["--preset", "fast"] * (script == "a3c_discrete")]
+    flags = ["--env", env]
     run = train_and_evaluate(limited, script, flags, seed, f"{script}-{task}")
     ours, theirs = run.seconds_to(goal), ""
     algorithm = {"ddqn_atari": "DQN", "a2c_atari": "A2C"}.get(script)

@@ -1,8 +1,4 @@
-"""The core: what an algorithm cannot do without. No network, loss or training loop lives here.
+"""The core: what an algorithm cannot do without. No paper's network, loss or loop lives here.
 
 `common.harness` adds what makes a long run safe, and the core never imports it.
 """
-
-from common.compat import keep_old_imports
-
-keep_old_imports()

@@ -2,15 +2,15 @@
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 from ale_py import Action
 from ale_py.vector_env import AtariVectorEnv
 
-from common.errors import UsageError, WrongTask
+from common.errors import WrongTask
 from common.ids import atari_game
 from common.machine import cpu_count
+from common.spaces import Spaces
 from common.step import LONGEST_EPISODE, Scoreboard, Step, seed_for
 
 FRAMES_PER_STEP = 4
@@ -32,21 +32,18 @@ class AtariBatch:
         size: int = 84,
         stack: int = 4,
         crop: bool = False,
-        threads: int | None = None,
-        env_kwargs: dict[str, Any] | None = None,
-        max_episode_steps: int | None = None,
+        threads: int | None = None,  # for the emulator, and for torch. By default, every core
+        limit: int | None = None,  # of a game, in steps
         life_is_terminal: bool = True,  # though the game goes on
     ) -> None:
         if not (game := atari_game(env_id)):
             raise WrongTask(f"{env_id!r} is not an Atari game, such as Pong or ALE/Breakout-v5")
-        if env_kwargs:
-            raise UsageError("--env-kwargs is not for Atari: the id chooses all there is to choose")
-        rom, sticky = game
+        (rom, sticky), self.threads = game, threads or cpu_count()
         self.make_emulator = functools.partial(
             AtariVectorEnv,
             rom,
             num_envs,
-            num_threads=min(num_envs, threads or cpu_count()),
+            num_threads=min(num_envs, self.threads),
             frameskip=FRAMES_PER_STEP,
             repeat_action_probability=sticky,
             max_num_frames_per_episode=2**31 - 1,  # see `receive`
@@ -57,13 +54,13 @@ class AtariBatch:
         top, height = (35 * size // 160, 210 * size // 160) if crop else (0, size)
         self.rows = slice(top, top + size)
         self.emulator = self.make_emulator(img_height=height, img_width=size, stack_num=stack)
-        self.longest, self.life_is_terminal = max_episode_steps or LONGEST_EPISODE, life_is_terminal
+        self.longest, self.life_is_terminal = limit or LONGEST_EPISODE, life_is_terminal
         self.hold = 2 if sticky else 0  # steps of FIRE, besides the one frame of ALE's own reset
 
         buttons = self.emulator.ale.get_action_set()
         self.fire = buttons.index(Action.FIRE) if Action.FIRE in buttons else None
-        self.num_envs, self.num_actions = num_envs, len(buttons)
-        self.spaces: dict[str, Any] = {"observation": [stack, size, size], "actions": len(buttons)}
+        self.num_envs = num_envs
+        self.spaces = Spaces([stack, size, size], len(buttons), bytes=True)
         stickiness = f"sticky actions {sticky}" if sticky else "no sticky actions"
         self.description = f"{env_id}: Atari {rom}, {FRAMES_PER_STEP} frames a step, {stickiness}"
 
@@ -76,8 +73,8 @@ class AtariBatch:
 
     def send(self, action: np.ndarray) -> None:
         """Start a step. The emulator's threads work on it until `receive`."""
-        if action.min() < 0 or action.max() >= self.num_actions:  # ALE would hang
-            raise ValueError(f"actions must be from 0 to {self.num_actions - 1}, not {action}")
+        if action.min() < 0 or action.max() >= self.spaces.actions:  # ALE would hang
+            raise ValueError(f"actions must be from 0 to {self.spaces.actions - 1}, not {action}")
         if self.fire is not None:
             action = np.where(self.fire_steps > 0, self.fire, action)
         self.emulator.send(action)
@@ -112,6 +109,6 @@ class AtariBatch:
         rng = np.random.default_rng(seed)
         self.reset(seed_for(seed, "mean frame"))
         rounds = math.ceil(steps / self.num_envs)
-        actions = rng.integers(self.num_actions, size=(rounds, self.num_envs))
+        actions = rng.integers(self.spaces.actions, size=(rounds, self.num_envs))
         total = sum(self.step(action).observation[:, -1].mean(axis=0) for action in actions)
         return np.asarray(total / rounds, dtype=np.float32)

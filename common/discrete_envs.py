@@ -1,5 +1,6 @@
 """Gymnasium environments with Discrete actions, whose images are made ready for convolutions."""
 
+import argparse
 import math
 from typing import Any
 
@@ -8,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.envs import GymBatch, parts_of
+from common.envs import GymBatch
+from common.errors import UsageError
+from common.spaces import Spaces, parts_of
 from common.step import Step
 
 LAYOUTS = ["auto", "channels-first", "channels-last", "flat"]
@@ -30,42 +33,48 @@ def image_axes(space: gym.Space, layout: str) -> list[int] | None:
     return [math.prod(axes[:-3]), *axes[-3:]] if min(axes[-3:-1]) >= 3 else None
 
 
-def images_first(observations: Tensor, spaces: dict[str, Any]) -> Tensor:
+def images_first(observations: Tensor, spaces: Spaces) -> Tensor:
     """From (N, size) as Gymnasium flattens it: each image as (H, W, C), then all the rest."""
     images, rest, end = [], [], 0
-    for (start, *axes), (height, width, _) in zip(spaces["axes"], spaces["images"], strict=True):
+    for (start, *axes), (height, width, _) in zip(spaces.axes, spaces.images, strict=True):
         rest.append(observations[:, end:start])
         end = start + math.prod(axes)
         image = observations[:, start:end].unflatten(1, axes).permute(0, 1, 4, 2, 3).flatten(1, 2)
         image = torch.nn.functional.avg_pool2d(image, (axes[1] // height, axes[2] // width))
         images.append(image.permute(0, 2, 3, 1).flatten(1))
     joined = torch.cat([*images, *rest, observations[:, end:]], dim=1)
-    return joined.round().byte() if spaces["bytes"] else joined
+    return joined.round().byte() if spaces.bytes else joined
 
 
 class DiscreteBatch(GymBatch):
-    """Observations are still flat. spaces["images"] has the (H, W, C) of those they start with."""
+    """Observations are still flat. spaces.images has the (H, W, C) of those they start with."""
 
-    def __init__(self, env_id: str, num_envs: int, layout: str = "auto", **options: Any) -> None:
-        super().__init__(env_id, num_envs, gym.spaces.Discrete, **options)
-        self.num_envs, self.num_actions = num_envs, self.spaces["actions"]
-        parts, start, size = parts_of(self.observation_space).values(), 0, self.size
+    action_kind = gym.spaces.Discrete
+
+    def __init__(self, args: argparse.Namespace, *rest: Any) -> None:
+        super().__init__(args, *rest)
+        parts, start = parts_of(self.observation_space).values(), 0
+        images, places, size = [], [], self.size
         for part in parts:
-            if axes := image_axes(part, layout):
+            if axes := image_axes(part, args.image_layout):
                 height, width = (side // math.ceil(side / LARGEST_SIDE) for side in axes[1:3])
                 shape = [height, width, axes[0] * axes[3]]
-                self.spaces.setdefault("axes", []).append([start, *axes])
-                self.spaces.setdefault("images", []).append(shape)
+                places.append([start, *axes])
+                images.append(shape)
                 size += math.prod(shape) - math.prod(axes)
                 order = "first" if axes[0] > 1 and axes[3] == 1 else "last"
                 self.description += f"; {part.shape} is taken as an image, channels {order}"
             start += gym.spaces.flatdim(part)
-        if "images" in self.spaces:  # bytes take a quarter of the room in a replay memory
+        if images:  # bytes take a quarter of the room in a replay memory
             small = all(p.dtype == np.uint8 or isinstance(p, gym.spaces.Discrete) for p in parts)
-            self.spaces |= {"observation": [size], "bytes": small}
+            self.spaces = self.spaces._replace(observation=[size], images=images, axes=places)
+            self.spaces = self.spaces._replace(bytes=small)
+        elif args.image_layout.startswith("channels"):
+            self.close()
+            raise UsageError(f"--image-layout has no effect here: {args.env} shows no image")
 
     def seen(self, observations: np.ndarray) -> np.ndarray:
-        if "images" not in self.spaces:
+        if not self.spaces.images:
             return observations
         return images_first(torch.from_numpy(observations), self.spaces).numpy()
 
@@ -77,10 +86,3 @@ class DiscreteBatch(GymBatch):
         observation = self.seen(step.observation)
         final = self.seen(step.final_observation) if step.restarted.any() else observation
         return step._replace(observation=observation, final_observation=final)
-
-    def send(self, action: np.ndarray) -> None:
-        """As for Atari, though these environments have no threads and step at once."""
-        self.result = self.step(action)
-
-    def receive(self) -> Step:
-        return self.result

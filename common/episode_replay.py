@@ -1,20 +1,23 @@
 """A replay memory of episodes, kept end to end in flat arrays and sampled as padded sequences."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from common.spaces import Spaces
 from common.step import Step
 
 
 class Sequences(NamedTuple):
     """B stretches of T steps, each from one episode. Those that are shorter end in zeros."""
 
-    observations: np.ndarray  # (T + 1, B, observation)
-    previous_actions: np.ndarray  # (T + 1, B, action) the one before each observation, or 0
-    rewards: np.ndarray  # (T, B)
-    terminal: np.ndarray  # (T, B)
-    mask: np.ndarray  # (T, B) the steps to learn from: neither context nor padding
+    observations: Tensor  # (T + 1, B, observation)
+    previous_actions: Tensor  # (T + 1, B, action) the one before each observation, or 0
+    rewards: Tensor  # (T, B)
+    terminal: Tensor  # (T, B)
+    mask: Tensor  # (T, B) the steps to learn from: neither context nor padding
 
 
 class EpisodeReplay:
@@ -23,7 +26,8 @@ class EpisodeReplay:
     Steps and episodes are numbered from the first ever added, and stored at number % capacity.
     """
 
-    def __init__(self, capacity: int, observation_size: int, action_size: int) -> None:
+    def __init__(self, capacity: int, spaces: Spaces) -> None:
+        observation_size, action_size = spaces.observation[0], spaces.actions
         self.capacity, self.added, self.open_episode = capacity, 0, 0
         self.observations = np.zeros((capacity, 2, observation_size), np.float32)  # before, after
         self.actions = np.zeros((capacity, 2, action_size), np.float32)  # the previous, this one
@@ -34,8 +38,8 @@ class EpisodeReplay:
         self.open_start = 0
 
     @staticmethod
-    def bytes_needed(capacity: int, observation_size: int, action_size: int) -> int:
-        return capacity * (8 * (observation_size + action_size) + 29)
+    def bytes_needed(capacity: int, spaces: Spaces) -> int:
+        return capacity * (8 * (spaces.observation[0] + spaces.actions) + 29)
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
@@ -54,7 +58,12 @@ class EpisodeReplay:
             self.open_episode, self.open_start = self.open_episode + 1, self.added
 
     def sample(
-        self, batch_size: int, length: int, context: int, rng: np.random.Generator
+        self,
+        batch_size: int,
+        length: int,
+        context: int,
+        rng: np.random.Generator,
+        device: Any = "cpu",
     ) -> Sequences:
         """Windows of `context + length` steps, or whole episodes if `length` is 0."""
         oldest = self.added - len(self)
@@ -77,10 +86,11 @@ class EpisodeReplay:
         def unrolled(pairs: np.ndarray) -> np.ndarray:
             return np.concatenate([pairs[slots[:1], 0], pairs[slots, 1] * real[:, :, None]])
 
-        return Sequences(
+        arrays = (
             unrolled(self.observations),
             unrolled(self.actions),
             self.reward[slots] * real,
             self.terminal[slots] & real,
             real & ((time >= context) | (begin == start)),  # a true start needs no context
         )
+        return Sequences(*(torch.as_tensor(array, device=device) for array in arrays))

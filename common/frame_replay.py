@@ -1,24 +1,26 @@
 """A replay memory that stores each frame once, and rebuilds Atari's stacks when sampled."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
+import torch
+from torch import Tensor
 
+from common.spaces import Spaces
 from common.step import Step
 
 
 class Transitions(NamedTuple):
     """B stretches of play, each n steps long unless a life or a game ended sooner."""
 
-    observation: np.ndarray  # (B, stack, H, W) uint8, or off Atari (B, size)
-    action: np.ndarray  # (B,) the first one
-    rewards: np.ndarray  # (B, n) zero past the end
-    steps: np.ndarray  # (B,) how many of the n were taken
-    terminal: np.ndarray  # (B,) there is nothing to bootstrap from
-    next_observation: np.ndarray  # likewise, `steps` later; meaningless where terminal
+    observation: Tensor  # (B, stack, H, W) uint8, or off Atari (B, size)
+    action: Tensor  # (B,) the first one
+    rewards: Tensor  # (B, n) zero past the end
+    steps: Tensor  # (B,) how many of the n were taken
+    terminal: Tensor  # (B,) there is nothing to bootstrap from
+    next_observation: Tensor  # likewise, `steps` later; meaningless where terminal
 
 
 class FrameReplay:
@@ -27,9 +29,8 @@ class FrameReplay:
     A flat observation is one frame, and is not stacked.
     """
 
-    def __init__(
-        self, capacity: int, num_envs: int, shape: Sequence, n_step: int = 1, dtype: Any = np.uint8
-    ) -> None:
+    def __init__(self, capacity: int, num_envs: int, spaces: Spaces, n_step: int = 1) -> None:
+        shape, dtype = spaces.observation, np.uint8 if spaces.bytes else np.float32
         self.stacked = len(shape) > 1
         self.stack, frame_shape = (int(shape[0]), shape[1:]) if self.stacked else (1, shape)
         self.num_envs, self.n_step = num_envs, n_step
@@ -48,8 +49,9 @@ class FrameReplay:
         self.next_depth = np.ones(num_envs, dtype=np.int8)
 
     @staticmethod
-    def bytes_needed(capacity: int, frame_size: int) -> int:
-        return capacity * (frame_size**2 + 11)
+    def bytes_needed(capacity: int, spaces: Spaces) -> int:
+        frame = math.prod(spaces.observation[-2:]) * (1 if spaces.bytes else 4)
+        return capacity * (frame + 11)
 
     def __len__(self) -> int:
         """How many transitions can be sampled."""
@@ -58,22 +60,20 @@ class FrameReplay:
     def newest(self, observations: np.ndarray) -> np.ndarray:
         return observations[:, -1] if self.stacked else observations
 
-    def add(
-        self, observation: np.ndarray, action: np.ndarray, reward: np.ndarray, step: Step
-    ) -> None:
-        """Store one round: `action` in `observation` led to `step`, and is paid `reward`."""
+    def add(self, observation: np.ndarray, action: np.ndarray, step: Step) -> None:
+        """Store one round: `action` in `observation` led to `step`."""
         row = self.added % self.rows
         for env in np.flatnonzero(self.truncated[row]):
             del self.final_frames[row, int(env)]
         for env in np.flatnonzero(step.truncated):
             self.final_frames[row, int(env)] = self.newest(step.final_observation)[env].copy()
         self.frames[row], self.depth[row] = self.newest(observation), self.next_depth
-        self.action[row], self.reward[row] = action, reward
+        self.action[row], self.reward[row] = action, step.reward
         self.terminal[row], self.truncated[row] = step.terminal, step.truncated
         self.next_depth = np.where(step.restarted, 1, np.minimum(self.next_depth + 1, self.stack))
         self.added += 1
 
-    def sample(self, batch_size: int, rng: np.random.Generator) -> Transitions:
+    def sample(self, batch_size: int, rng: np.random.Generator, device: Any = "cpu") -> Transitions:
         age, env = np.divmod(rng.integers(len(self), size=batch_size), self.num_envs)
         first = (self.added - self.n_step - 1 - age) % self.rows
         window = (first[:, None] + np.arange(self.n_step)) % self.rows, env[:, None]  # (B, n)
@@ -85,7 +85,7 @@ class FrameReplay:
         next_observation = self.stacks(last + 1, env, self.depth[last, env] + 1)
         for i in np.flatnonzero(self.truncated[last, env]):  # the next row is another game's
             self.newest(next_observation)[i] = self.final_frames[int(last[i]), int(env[i])]
-        return Transitions(
+        arrays = (
             self.stacks(first, env, self.depth[first, env]),
             self.action[first, env].astype(np.int64),
             self.reward[window] * taken,
@@ -93,6 +93,7 @@ class FrameReplay:
             self.terminal[last, env],
             next_observation,
         )
+        return Transitions(*(torch.as_tensor(array, device=device) for array in arrays))
 
     def stacks(self, row: np.ndarray, env: np.ndarray, depth: np.ndarray) -> np.ndarray:
         """The stacks that end at these rows, black before their game's first frame."""

@@ -6,6 +6,7 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -51,6 +52,11 @@ def cuda_problem() -> str | None:
     return "torch finds no CUDA device"
 
 
+def add_device_flag(parser: Any) -> None:
+    devices = ["auto", "cpu", "cuda", "mps"]
+    parser.add_argument("--device", choices=devices, default="auto", help="auto is CUDA, or CPU")
+
+
 def pick_device(name: str) -> torch.device:
     problem = cuda_problem() if name in ("auto", "cuda") else None
     if name == "auto":
@@ -67,6 +73,11 @@ def pick_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def place_on(device: str, network: torch.nn.Module) -> None:
+    """Move a network to the device, in the memory layout whose convolutions are quickest."""
+    network.to(pick_device(device), memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
 def tune_process(threads: int) -> None:
     """Give torch at most so many threads, and have malloc keep the buffers that it frees."""
     torch.set_num_threads(max(1, min(threads, TORCH_THREADS)))
@@ -75,3 +86,8 @@ def tune_process(threads: int) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
         libc.mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
+
+
+def in_notebook(namespace: dict[str, Any]) -> bool:
+    """Whether these globals are a notebook's or a console's, which are also called __main__."""
+    return "__file__" not in namespace or "get_ipython" in namespace

@@ -1,6 +1,8 @@
-"""Running statistics, so that learning does not depend on the units that a task is measured in."""
+"""What rescales observations and rewards. It lives inside a network, and so is saved and shared."""
 
+import argparse
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,26 +12,47 @@ from torch import Tensor, nn
 from common.step import Step
 
 
-class Normalizer(nn.Module):
+class RunningMoments(nn.Module):
+    """The mean and variance of all samples so far. `floor` is added to the variance in `std`."""
+
+    def __init__(self, *shape: int, floor: float = 1e-8) -> None:
+        super().__init__()
+        self.count, self.floor = nn.Buffer(torch.tensor(0)), floor
+        self.mean, self.variance = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.zeros(shape))
+
+    def update(self, samples: Tensor) -> None:  # (samples, *shape)
+        """Merge a batch in. There is no lock: a race between workers adds an error that fades."""
+        share = len(samples) / int(self.count.add_(len(samples)))
+        delta = samples.mean(dim=0) - self.mean
+        self.mean.add_(share * delta)
+        self.variance.lerp_(samples.var(dim=0, correction=0) + (1 - share) * delta.square(), share)
+
+    def std(self) -> Tensor:
+        return (self.variance + self.floor).sqrt()
+
+
+class Normalizer(RunningMoments):
     """Standardises observations and scales rewards. It changes neither until it has seen a step."""
 
-    def __init__(self, size: int, images: Any = ()) -> None:
-        super().__init__()
+    def __init__(self, size: int, images: Sequence[list[int]] = (), floor: float = 1e-30) -> None:
+        super().__init__(size, floor=floor)
         self.pixels = [math.prod(shape) for shape in images]  # the observation starts with them
-        self.count, self.largest_return = nn.Buffer(torch.tensor(0)), nn.Buffer(torch.tensor(0.0))
-        self.mean, self.variance = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.zeros(size))
         self.spread = nn.Buffer(torch.ones(size))
         self.limit = nn.Buffer(torch.full([size], torch.finfo().max))
-        self.gamma: float | None = None  # set it to start gathering statistics
+        self.largest_return = nn.Buffer(torch.tensor(0.0))
+        self.enabled, self.gamma = False, 1.0
         self.running_return: Any = 0.0  # (N,) the discounted sum of each episode's rewards so far
         self.waiting: list[np.ndarray] = []
+
+    def start(self, envs: Any, args: argparse.Namespace, seed: int) -> None:
+        self.enabled, self.gamma = args.normalize, args.gamma
 
     def forward(self, observation: Tensor) -> Tensor:
         observation = observation.to(self.mean.device)
         return ((observation - self.mean) / self.spread).clamp(-self.limit, self.limit)
 
     def see(self, step: Step) -> None:
-        if self.gamma is None:
+        if not self.enabled:
             return
         total = self.gamma * self.running_return + step.reward
         self.running_return = total * ~step.restarted
@@ -40,21 +63,42 @@ class Normalizer(nn.Module):
             self.waiting.clear()
 
     def update(self, samples: Tensor) -> None:
-        """Merge a batch in. There is no lock: a race between workers adds an error that fades."""
-        share = len(samples) / int(self.count.add_(len(samples)))
-        delta = samples.mean(dim=0) - self.mean
-        self.mean.add_(share * delta)
-        self.variance.lerp_(samples.var(dim=0, correction=0) + (1 - share) * delta.square(), share)
-        variance = self.variance + (1e-6 * self.mean).square() + 1e-30  # above rounding errors
+        super().update(samples)
+        variance = self.variance + (1e-6 * self.mean).square() + self.floor  # above rounding errors
         for image in variance[: sum(self.pixels)].split(self.pixels):
             image.fill_(image.mean())  # one scale for a whole image keeps its colours
         self.spread.copy_(variance.sqrt())
         self.limit[sum(self.pixels) :] = 10
 
-    def scaled(self, rewards: np.ndarray) -> np.ndarray:
+    def scaled(self, rewards: Any) -> Any:
         """Rewards in units in which the largest discounted sum so far is 10."""
         return rewards * (10 / (float(self.largest_return) or 10))
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if f"{prefix}count" in state:  # an agent from before there was a normaliser has none
-            super()._load_from_state_dict(state, prefix, *rest)
+
+class AtariNormalizer(nn.Module):
+    """The same methods for Atari: (frames - background) / scale, and rewards clipped to -1..1."""
+
+    def __init__(self, size: int, scale: float, subtract_background: bool = False) -> None:
+        super().__init__()
+        self.scale, self.subtract_background = scale, subtract_background
+        self.mean_frame = nn.Buffer(torch.zeros(size, size))
+
+    def start(self, envs: Any, args: argparse.Namespace, seed: int) -> None:
+        if self.subtract_background:
+            self.mean_frame.copy_(torch.from_numpy(envs.mean_frame(seed)))
+
+    def forward(self, frames: Tensor) -> Tensor:  # (N, stack, H, W) uint8
+        layout = torch.channels_last  # subtraction is quick only if both have one memory layout
+        frames = frames.to(self.mean_frame.device, memory_format=layout)
+        background = self.mean_frame.expand_as(frames[:1]).contiguous(memory_format=layout)
+        return (frames - background).div_(self.scale)
+
+    def see(self, step: Step) -> None:
+        """Nothing is learned from play."""
+
+    def scaled(self, rewards: Any) -> Any:
+        return rewards.clip(-1, 1)
+
+
+# What rescales an observation, the layers that follow, and the number of features that they give.
+Encoder = tuple[Normalizer | AtariNormalizer, nn.Module, int]

@@ -1,9 +1,11 @@
 """What a batch of environments gives back, and what a training loop reports."""
 
 import hashlib
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
+
+from common.spaces import Spaces
 
 LONGEST_EPISODE = 27_000  # steps, where nothing else limits an episode: half an hour of Atari
 
@@ -35,11 +37,18 @@ class Report(NamedTuple):
 
 
 class Envs(Protocol):
+    """A batch of environments, of any kind. `step` is `send` and then `receive`."""
+
     description: str
-    spaces: dict[str, Any]  # plain data, so that a checkpoint can rebuild its network
+    spaces: Spaces
+    num_envs: int
+    threads: int  # that torch should use beside it
 
     def reset(self, seed: int) -> np.ndarray: ...
     def step(self, action: np.ndarray) -> Step: ...
+    def send(self, action: np.ndarray) -> None: ...
+    def receive(self) -> Step: ...
+    def close(self) -> None: ...
 
 
 class Scoreboard:

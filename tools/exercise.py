@@ -20,14 +20,13 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from tools.bundle import SCRIPTS, bare
-from tools.bundling.linker import ROOT
-from tools.bundling.source import Source
+from tools.bundling.source import ROOT, Source
 from tools.exercises.lifting import EXERCISES, lifted_tests
 
 DEMONSTRATIONS = {  # flags under which the finished file learns, and what it then prints
     "ddqn_atari": ("--env CartPole-v1 --total-steps 1e5", "from 20 to over 300"),
     "a2c_atari": ("--env CartPole-v1 --total-steps 3e5", "from 20 to over 300"),
-    "a3c_discrete": ("--env CartPole-v1 --preset fast --total-steps 3e5", "from 20 to over 300"),
+    "a3c_discrete": ("--env CartPole-v1 --total-steps 3e5", "from 20 to over 300"),
     "a3c_continuous": ("--env Pendulum-v1", "from -1200 to about -200"),
     "rdpg": ("--env Pendulum-v1 --hide-velocity", "from -1200 to about -200"),
 }

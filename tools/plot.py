@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from tools.plotting.experiments import INCIDENTAL, Groups, group, label_of, task_of  # noqa: F401
+from tools.plotting.experiments import Groups, group
 from tools.plotting.logs import Columns, LogError, read_run, read_series
 
 # Random and human scores with no-op starts, from dqn_zoo's atari_data.py.

@@ -30,7 +30,6 @@ from common.flags import count, positive_count  # noqa: E402
 from common.harness.cli import FREE_ON_RESUME  # noqa: E402
 from common.harness.exits import describe, exit_code, say  # noqa: E402
 from common.harness.folder import checkpoint_to_resume  # noqa: E402
-from common.harness.limits import check_sizes  # noqa: E402
 from common.harness.signals import StopFlag  # noqa: E402
 from common.harness.task import Task  # noqa: E402
 from common.harness.viewer import output_to_stderr  # noqa: E402
@@ -95,15 +94,15 @@ def values_of(vary: str) -> list[str]:
     return [value.strip() for value in values]
 
 
-def choices_of(vary: str, parse: Parse, base: list[str]) -> dict[str, list[str]]:
+def choices_of(vary: str, parse: Parse) -> dict[str, list[str]]:
     """gamma=0.9,0.99 gives {"gamma=0.9": ["--gamma=0.9"], ...}."""
     name, values = vary.partition("=")[0].strip("- ").replace("_", "-"), values_of(vary)
     if not (name and all(values)) or len(set(values)) < len(values):
         raise UsageError(f"--vary {vary}: give a flag and different values, as in gamma=0.9,0.99")
     if name in ("seed", "run-dir", "resume", "eval", "help"):
         raise UsageError(f"--vary {vary}: --{name} cannot vary. See --seeds and --out")
-    negated = parses(parse, [*base, f"--no-{name}"])
-    if not (negated or parses(parse, [*base, f"--{name}"])):
+    negated = parses(parse, [f"--no-{name}"])
+    if not (negated or parses(parse, [f"--{name}"])):
         return {f"{name}={value}": [f"--{name}={value}"] for value in values}
     if not SWITCH.keys() >= set(map(str.lower, values)):
         raise UsageError(f"--vary {vary}: --{name} is on or off, as in {name}=on,off")
@@ -114,7 +113,8 @@ def choices_of(vary: str, parse: Parse, base: list[str]) -> dict[str, list[str]]
 def check_unchanged(job: Job, asked: argparse.Namespace) -> None:
     """A resume keeps settings that no flag names, and takes a new learning rate. Not here."""
     saved = checkpoint_to_resume(job.folder, job.settings)
-    free = FREE_ON_RESUME | {"seed", "schedule_start", "critic_warmup"}  # the last two are derived
+    free = FREE_ON_RESUME | {"seed", "save_freq", "print_freq"}
+    free |= {"schedule_start", "critic_warmup"}  # --init-from derives them as the run starts
     for name in sorted(vars(asked).keys() - free) if saved.get("step") else []:
         if (now := vars(asked)[name]) != (then := saved["config"].get(name, now)):
             raise UsageError(f"{job.folder} ran with {name} {then}, not {now}. Name another --out")
@@ -126,15 +126,15 @@ def plan(args: argparse.Namespace, script: dict[str, Any], base: list[str]) -> l
     seen: dict[str, list[str]] = {}
     if own := {flag.split("=")[0] for flag in base} & {"--seed", "--run-dir", "--eval"}:
         raise UsageError(f"leave {own.pop()} out of the script's flags: see --seeds and --out")
-    axes = [choices_of(vary, parse, base) for vary in args.vary]
+    axes = [choices_of(vary, parse) for vary in args.vary]
     for chosen in itertools.product(*(axis.items() for axis in axes)):
         names, flags = [name for name, _ in chosen], [f for _, some in chosen for f in some]
         settings = parse([*base, *flags])
         if (twin := seen.setdefault(repr(settings), names)) is not names:
             raise UsageError(f"{' '.join(twin)} and {' '.join(names)} are the same run")
-        check_sizes(settings, resuming=False)
+        parse([*base, *flags, "--env", settings.env])  # now it can tell a flag that has no effect
         with output_to_stderr(), Task(settings) as task:
-            envs = task.own(script["build_envs"](settings, task.unless_atari, training=False))
+            envs = task.own(script["build_envs"](settings, task.make_env, training=False))
             script["build_agent"](settings, envs, 0)
         label = " ".join(name for name in names if not name.startswith("env=")) or settings.script
         for seed in dict.fromkeys(args.seeds):
@@ -211,8 +211,9 @@ def sweep(args: argparse.Namespace) -> int:
     with cores_granted(share):
         path, script = load_script(name)
         jobs = plan(args, script, base)
-        widest = max(share, *(getattr(job.settings, "processes", 1) for job in jobs))
-        if all(getattr(job.settings, "processes", 0) == 1 for job in jobs):
+        workers = {job.settings.processes for job in jobs if "processes" in job.settings}
+        widest = max([share, *workers])
+        if workers == {1}:
             say("each run has one A3C worker. For more, give the script --processes")
         failed = run_all(path, jobs, args.jobs or max(cores // widest, 1))
 

@@ -78,7 +78,7 @@ def refuse_actions(env_id: str, space: gym.Space) -> UsageError:
 def users_own_common() -> str | None:
     """The file of a `common` of the user's that ours hides, as happens when run from a clone."""
     ours = sys.modules.get("common")
-    if not hasattr(ours, "keep_old_imports"):
+    if __package__ != "common.harness" or not hasattr(ours, "harness"):  # a bundle hides nothing
         return None
     for folder in [os.getcwd(), *sys.path]:
         spec = importlib.machinery.PathFinder.find_spec("common", [folder])

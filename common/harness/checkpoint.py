@@ -15,23 +15,10 @@ import torch
 
 from common.errors import RunError, UsageError
 from common.harness.exits import NotFiniteError
+from common.harness.migrate import FORMAT, up_to_date
+from common.spaces import Spaces
 
-FORMAT = 1
 KEYS = {"script": str, "config": dict, "step": int, "spaces": dict, "model": dict}
-# Settings that are younger than the first release, and the values that give its behaviour.
-AS_IT_WAS: dict[str, dict[str, Any]] = {
-    "a2c_atari": {"entropy_decay_over": 0},
-    "a3c_discrete": {"normalize": False, "image_layout": "flat"},
-    "a3c_continuous": {
-        "critic_loss_coefficient": 0.5,
-        "variance_bias": 0.0,
-        "action_penalty": 0.0,
-        "beta1": 0.9,
-        "optimizer_eps": 1e-8,
-    },
-    "ddqn_atari": {"target_tau": 0.0},
-    "rdpg": {"normalize": False},
-}
 
 
 class Stateful(Protocol):
@@ -65,7 +52,7 @@ def plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
 
 
-def as_json(settings: dict[str, Any], **options: Any) -> str:
+def as_json(settings: Any, **options: Any) -> str:
     """Whatever JSON has no form for, such as a Path, becomes its text."""
     return json.dumps(
         settings, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x), **options
@@ -124,6 +111,7 @@ def load_checkpoint(path: str | Path, script: str | None = None) -> dict[str, An
         newer = checkpoint["format"] > FORMAT
         if not newer and not all(isinstance(checkpoint[key], kind) for key, kind in KEYS.items()):
             raise TypeError
+        checkpoint = up_to_date(checkpoint)
     except Exception as error:
         raise UsageError(
             f"{path} is cut short, damaged or not an rl-scripts checkpoint. Use another copy"
@@ -135,10 +123,6 @@ def load_checkpoint(path: str | Path, script: str | None = None) -> dict[str, An
         )
     if script and checkpoint["script"] != script:
         raise UsageError(f"{path} is a checkpoint of {checkpoint['script']}.py. Use that script")
-    for name, value in AS_IT_WAS.get(checkpoint["script"], {}).items():
-        checkpoint["config"].setdefault(name, value)
-    if "images" in checkpoint["spaces"]:  # a bare file does not record an observation's parts
-        checkpoint["spaces"].setdefault("given", [])
     return checkpoint
 
 
@@ -151,12 +135,14 @@ def restore(part: Stateful, checkpoint: dict[str, Any], name: str) -> None:
         ) from error
 
 
-def check_spaces(checkpoint: dict[str, Any], spaces: dict[str, Any]) -> None:
+def check_spaces(checkpoint: dict[str, Any], spaces: Spaces) -> None:
     """Refuse an environment that sees or acts otherwise than the one the agent learned in."""
-    trained = {name: fact for name, fact in checkpoint["spaces"].items() if name != "given"}
-    spaces = {name: fact for name, fact in spaces.items() if name != "given"}
-    if trained != spaces:
+    then, now = (
+        {name: fact for name, fact in facts.items() if fact and name != "parts"}
+        for facts in (checkpoint["spaces"], spaces._asdict())
+    )
+    if then != now:
         raise UsageError(
-            f"the checkpoint was trained on {checkpoint['config']['env']} {trained}, "
-            f"but this environment has {spaces}. Use a version of the same task"
+            f"the checkpoint was trained on {checkpoint['config']['env']} {then}, "
+            f"but this environment has {now}. Use a version of the same task"
         )

@@ -1,42 +1,30 @@
-"""The flags of a run and of `--eval`, and how they combine with saved settings."""
+"""The flags of a run and of `--eval`, and which of a checkpoint's settings each takes over."""
 
 import argparse
-import difflib
-import json
 import re
 import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from common.errors import UsageError
-from common.flags import FlagParser, add_device_flag, count, positive, positive_count, real
+from common.flags import count, positive, positive_count, real
 from common.harness.advice import MADE_BY_USER
-from common.harness.checkpoint import load_checkpoint
-from common.harness.init_from import SHAPES_THE_NETWORK, critic_warmup_after, schedule_start_after
+from common.harness.checkpoint import as_json, load_checkpoint
+from common.harness.migrate import FORMAT_1_FLAGS
+from common.settings import FlagParser, Settings
 
 # Settings that belong to one invocation, and so are never taken from a checkpoint.
-NEVER_SAVED = {"run_dir", "resume", "max_minutes", "eval", "video", "render"}
-FREE_ON_RESUME = NEVER_SAVED | {"total_steps", "target_return", "device", "processes"}
-FREE_ON_RESUME |= {"save_every", "save_freq", "print_freq", "tensorboard"}
-FREE_ON_RESUME |= {"eval_every", "eval_episodes"}
-FREE_ON_EVAL = FREE_ON_RESUME | {"env", "env_kwargs", "seed", "max_episode_steps"}
-
-
-def learning_rates(settings: dict[str, Any]) -> set[str]:
-    """They may change on a resume too, as after a NaN. The run records it."""
-    return {name for name in settings if re.fullmatch(r"(\w+_)?lr", name) and name != "anneal_lr"}
-
-
-def json_object(text: str) -> dict[str, Any]:
-    try:
-        return {**json.loads(text)}
-    except (ValueError, TypeError):
-        wanted = """a JSON object such as '{"g": 9.81}'"""
-        raise argparse.ArgumentTypeError(f"needs {wanted}, not {text!r}") from None
+NEVER_SAVED = {"script", "run_dir", "resume", "max_minutes", "eval", "video", "render"}
+OF_THE_MACHINE = {"device", "processes"}
+FREE_ON_RESUME = NEVER_SAVED | OF_THE_MACHINE | {"total_steps", "target_return", "tensorboard"}
+FREE_ON_RESUME |= {"save_every", "eval_every", "eval_episodes"}
+RAMP_UPDATES = 200
 
 
 def launch_command(script: str) -> list[str]:
@@ -62,175 +50,146 @@ def resume_command(args: argparse.Namespace, folder: Path) -> str:
     return f"your own program, and these arguments: {quoted}" if mine else quoted
 
 
-class Settings(argparse.Namespace):
-    """Settings that know their command line and their preset's table. `vars` shows neither."""
-
-    __slots__ = ("argv", "table")
-
-
-def for_its_task(
-    args: argparse.Namespace, env_id: str, parse_args: Callable[..., argparse.Namespace] | None
-) -> argparse.Namespace:
-    """The settings for a task that a program chose after parsing, which may have other defaults."""
-    if not (parse_args and hasattr(args, "argv")):
-        return argparse.Namespace(**vars(args) | {"env": env_id})
-    before = vars(parse_args(args.argv))
-    after = parse_args([*args.argv, "--env", env_id])
-    # What the program has set for itself stays.
-    vars(after).update({k: x for k, x in vars(args).items() if k not in before or before[k] != x})
-    after.env = env_id
-    return after
+def without(settings: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in names}
 
 
 class Parser(FlagParser):
-    """Adds the flags of the harness. `aliases` gives one of the shared flags a second spelling."""
+    """Adds the flags of the harness, and the settings that come from a checkpoint."""
 
     def __init__(
         self,
         script: str,
         doc: str | None,
         presets: dict[str, dict[str, Any]],
-        device: bool = True,
-        aliases: dict[str, str] | None = None,
+        rates: Sequence[str],  # learning rates. A resume may change them, and records that
+        shape: Sequence[str],  # settings that the weights depend on, which --init-from must keep
+        free: Sequence[str] = (),  # the script's own that have no bearing on what is learned
     ) -> None:
         super().__init__(doc, presets)
-        if device:
-            add_device_flag(self)
-        self.tables = presets  # a script may swap one for another in `self.presets`
         self.script, self.prog = script, " ".join(launch_command(script))
+        self.rates, self.shape, self.free = set(rates), set(shape), FREE_ON_RESUME | set(free)
         self.usage = "%(prog)s [--env ID] [--preset NAME] [--eval CHECKPOINT] [flags]"
         examples = re.findall(r"^ +python \S+( .*)", doc or "", re.MULTILINE)
         self.epilog = "\n".join(["examples:", *(f"    {self.prog}{flags}" for flags in examples)])
-        self.formatter_class = argparse.RawDescriptionHelpFormatter
-        self._option_string_actions["--env-kwargs"].type = json_object  # it says what is wanted
+        self.set_defaults(script=script)
+        add = self.group("stopping early (each saves, and the run can be resumed)")
+        add("--max-minutes", help="wall time of this invocation", type=positive)
+        add("--target-return", help="mean of the last 20 training episodes", type=real)
+        add = self.group("run folder")
+        add("--run-dir", help="default: runs/<script>-<env>-<seed>-<time>", metavar="DIR")
+        add("--resume", help="continue the run in --run-dir, or start it", action="store_true")
+        add("--save-every", help="steps between saves; 0 saves only at the end", type=count)
+        add("--eval-every", help="steps between evaluations; 0 for none", type=count)
+        add("--tensorboard", help="also write event files", action=argparse.BooleanOptionalAction)
+        add = self.group("training on from a saved agent")
+        add(
+            "--init-from",
+            help="start a new run with its agent and its settings",
+            metavar="CHECKPOINT",
+        )
+        add(
+            "--schedule-start", help="the step that schedules start at; else the file's", type=count
+        )
+        add("--lr-ramp", help="updates over which the learning rate rises; else 200", type=count)
+        self.set_defaults(schedule_start=0, lr_ramp=0)
+        add = self.group("evaluation")
+        add("--eval", help="play this file instead of training; prints JSON", metavar="CHECKPOINT")
+        add("--eval-episodes", help="whole episodes to play", type=positive_count, default=10)
+        add("--video", help="with --eval: write an .mp4 or a short .gif", metavar="FILE")
+        add("--render", help="with --eval: play in a window", action="store_true")
 
-        def add(flag: str, help: str, **options: Any) -> None:
-            group.add_argument(flag, help=help, **options)
+    def hint(self, unknown: str) -> str:
+        known = [
+            new for new in FORMAT_1_FLAGS.get(unknown, []) if new in self._option_string_actions
+        ]
+        return f". It is now spelled {known[0]}" if known else super().hint(unknown)
 
-        group = self.add_argument_group("stopping early (each saves, and the run can be resumed)")
-        add("--max-minutes", "wall time of this invocation", type=positive)
-        add("--target-return", "mean of the last 20 training episodes", type=real)
-        group = self.add_argument_group("run folder")
-        add("--run-dir", "default: runs/<script>-<env>-<seed>-<time>", metavar="DIR")
-        add("--resume", "continue the run in --run-dir, or start it", action="store_true")
-        add("--save-every", "steps between saves; 0 saves only at the end", type=count)
-        add("--eval-every", "steps between evaluations; 0 for none", type=count)
-        add("--tensorboard", "also write event files", action=argparse.BooleanOptionalAction)
-        group = self.add_argument_group("training on from a saved agent")
-        add("--init-from", "start a new run with its agent and its settings", metavar="CHECKPOINT")
-        add("--schedule-start", "the step at which schedules start; by default, the file's",
-            type=count, default=0)  # fmt: skip
-        group = self.add_argument_group("evaluation")
-        add("--eval", "play this file instead of training; prints JSON", metavar="CHECKPOINT")
-        add("--eval-episodes", "whole episodes to play", type=positive_count, default=10)
-        add("--video", "with --eval: write an .mp4 or a short .gif", metavar="FILE")
-        add("--render", "with --eval: play in a window", action="store_true")
-        for flag, alias in (aliases or {}).items():
-            self._option_string_actions[alias] = self._option_string_actions[flag]
-            self._option_string_actions[flag].option_strings += [alias]  # type: ignore[operator]
+    def settled(self, args: argparse.Namespace, own_env: bool) -> Settings:
+        """The settings to train with, given what a program has changed since they were parsed."""
+        typed, merged = (args.typed, args.merged) if isinstance(args, Settings) else ({}, {})
+        assigned = {
+            name: value.item() if isinstance(value, np.generic) else value
+            for name, value in vars(args).items()
+            if name not in merged or as_json(value) != as_json(merged[name])
+        }
+        return self.merge(typed, assigned | {"env": MADE_BY_USER if own_env else args.env})
 
-    def format_help(self) -> str:
-        """Give each flag its default, and its value in each preset that has another."""
-        for action in self._actions:
-            values = [] if action.default in (None, argparse.SUPPRESS) else [action.default]
-            shown = [f"default: {value}" for value in values] + [
-                f"{name}: {preset[action.dest]}"
-                for name, preset in self.presets.items()
-                if preset.get(action.dest) is not None
-            ]
-            action.help = f"{action.help} ({'; '.join(shown)})" if shown else action.help
-            if action.type and not action.metavar:
-                action.metavar = "N" if action.type in (count, positive_count) else "X"
-        return super().format_help()
-
-    def given(self, argv: Sequence[str] | None) -> dict[str, Any]:
-        """Only the settings that the command line spells out."""
-        if unknown := self.parse_known_args(argv)[1]:
-            near = difflib.get_close_matches(unknown[0], self._option_string_actions, n=1)
-            self.error(
-                f"unknown argument {unknown[0]}" + (f" (nearest: {near[0]})" if near else "")
-            )
-        return super().given(argv)
-
-    def flag(self, name: str) -> str:
-        """The flag that gives this setting."""
-        return next(action.option_strings[0] for action in self._actions if action.dest == name)
-
-    def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
-        """Defaults, then the preset or a checkpoint's saved settings, then the explicit flags."""
-        defaults, given = vars(self.parse_args([])), self.given(argv)
-        base = self.presets[given.get("preset", defaults["preset"])]
-        table = next((name for name, held in self.tables.items() if held is base), None)
+    def saved(self, given: dict[str, Any]) -> dict[str, Any]:
         if "" in (given.get(name) for name in ("eval", "run_dir", "video", "init_from")):
             self.error("--eval, --init-from, --run-dir and --video cannot be an empty string")
-        if "resume" in given and "run_dir" not in given and "eval" not in given:
-            self.error("--resume needs --run-dir")
-        if "eval" in given:
-            for name in given.keys() & {"resume", "init_from"}:
-                self.error(f"--eval plays and {self.flag(name)} trains: give one of them")
-            base = self.saved(given["eval"], given, FREE_ON_EVAL)
-            base = {name: base[name] for name in base.keys() - FREE_ON_RESUME}
-        elif given.keys() & {"video", "render"}:
+        if given.get("eval"):
+            if given.get("resume") or given.get("init_from"):
+                self.error("--eval plays, and --resume and --init-from train: give one of them")
+            return self.to_evaluate(given["eval"], given)
+        if given.get("video") or given.get("render"):
             self.error("--video and --render need --eval CHECKPOINT")
-        elif "resume" in given and (latest := Path(given["run_dir"], "latest.pt")).exists():
-            base, table = self.saved(latest, given, FREE_ON_RESUME | learning_rates(defaults)), None
-        elif "init_from" in given:
-            base, table = self.inherited(given, defaults), None
-        args = Settings(**defaults | base | given, script=self.script)
-        args.argv, args.table = list(sys.argv[1:] if argv is None else argv), table
-        return args
+        if given.get("resume"):
+            if not given.get("run_dir"):
+                self.error("--resume needs --run-dir")
+            if (latest := Path(given["run_dir"], "latest.pt")).exists():
+                return self.to_resume(latest, given)
+        return self.to_start_from(given["init_from"], given) if given.get("init_from") else {}
 
-    def inherited(self, given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-        """The settings that --init-from takes from its file."""
-        path = given["init_from"]
-        saved = self.saved(path, given, defaults.keys() - SHAPES_THE_NETWORK)
-        checkpoint = load_checkpoint(path, self.script)
-        dropped = {"target_return", "device", "processes"}  # of that run and that machine alone
+    def to_evaluate(self, path: str, given: dict[str, Any]) -> dict[str, Any]:
+        _, saved = self.read(path, given)
+        free = self.free | {"env", "env_kwargs", "seed", "max_episode_steps"}
+        self.refuse_clashes(path, saved, without(given, free))
+        return without(saved, self.free)
+
+    def to_resume(self, path: Path, given: dict[str, Any]) -> dict[str, Any]:
+        checkpoint, saved = self.read(path, given)
+        if checkpoint["step"] == 0:  # it failed at once, so a flag that differs is a correction
+            implied = self.defaults | self.presets.get(saved["preset"], {})
+            if self.preset_for(saved | given) != saved["preset"]:
+                saved = without(saved, {k for k in self.governed() if saved.get(k) == implied[k]})
+            return without(saved, self.derived(saved))
+        self.refuse_clashes(path, saved, without(given, self.free | self.rates))
+        if checkpoint.get("on_target") and given.get("total_steps", 0) > saved["total_steps"]:
+            saved["target_return"] = None  # asking for more steps means going past the old target
+        return saved
+
+    def to_start_from(self, path: str, given: dict[str, Any]) -> dict[str, Any]:
+        _, saved = self.read(path, given)
+        shape = {name: given[name] for name in given.keys() & self.shape}
+        self.refuse_clashes(path, saved, shape, "start a new run without --init-from")
+        dropped = OF_THE_MACHINE | self.derived(saved) | {"target_return"}
         if given.get("env", saved["env"]) != saved["env"]:
             dropped |= {"env_kwargs", "max_episode_steps"}
-        shape = {name: saved[name] for name in saved.keys() & SHAPES_THE_NETWORK}
-        preset = self.presets.get(given.get("preset", saved["preset"]), {})
-        if given.get("preset", saved["preset"]) != saved["preset"]:
+        if self.preset_for(saved | given) != saved["preset"]:
             # The file's own preset may have changed since, so no value shows what its user chose.
-            dropped = dropped.union(*self.tables.values())
-        kept = {k: v for k, v in saved.items() if k not in dropped}
-        base = {k: v for k, v in preset.items() if k in dropped} | kept | shape
-        settings = defaults | base | given
-        base["schedule_start"] = schedule_start_after(checkpoint, settings)
-        if "critic_warmup" in defaults:
-            base["critic_warmup"] = critic_warmup_after(checkpoint, settings)
-        return {name: base[name] for name in base.keys() & defaults.keys()}
+            dropped |= self.governed() - self.shape
+        kept = {k: x for k, x in saved.items() if k in self.defaults and k not in dropped}
+        return kept | {"lr_ramp": RAMP_UPDATES}
 
-    def corrected(self, saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-        """All the saved settings, save that another preset replaces what the first had chosen."""
-        if given.get("preset", saved["preset"]) == saved["preset"]:
-            return saved
-        implied = vars(self.parse_args([])) | self.presets.get(saved["preset"], {})
-        chosen = {name: value for name, value in saved.items() if implied.get(name) != value}
-        preset = self.presets[given["preset"]]
-        return preset | {
-            k: v for k, v in chosen.items() if implied.get(k) is not None or k not in preset
-        }
+    def governed(self) -> set[str]:
+        """The settings that some preset chooses."""
+        return {name for preset in self.presets.values() for name in preset}
 
-    def saved(self, path: str | Path, given: dict[str, Any], free: set[str]) -> dict[str, Any]:
-        """A checkpoint's settings, once it is clear that the flags agree with them."""
+    def derived(self, saved: dict[str, Any]) -> set[str]:
+        """The saved settings that merely followed from others, and are to follow them again."""
+        then = argparse.Namespace(**self.defaults | saved)
+        return {k for k, x in self.defaults.items() if callable(x) and saved.get(k) == x(then)}
+
+    def read(self, path: str | Path, given: dict[str, Any]) -> tuple[dict, dict[str, Any]]:
+        """A checkpoint, and its settings."""
         checkpoint = load_checkpoint(path, self.script)
-        saved = {k: v for k, v in checkpoint["config"].items() if k not in {"script", *NEVER_SAVED}}
+        saved = without(checkpoint["config"], NEVER_SAVED)
         if ":" in saved["env"] and "env" not in given:
             raise UsageError(
                 f"{path} names an environment that imports a module. "
                 f"If you trust it, give it yourself: --env {saved['env']}"
             )
-        trained = vars(self.parse_args([])) | saved  # a setting that it lacks had its default
-        for name in sorted(given.keys() - free):
-            if trained[name] not in (given[name], MADE_BY_USER):
-                if checkpoint["step"] == 0 and "resume" in given and path != given.get("init_from"):
-                    return self.corrected(saved, given)  # it failed at once: this is no clash
-                mend = "start a new run" + " without --init-from" * (path == given.get("init_from"))
+        return checkpoint, saved
+
+    def refuse_clashes(
+        self, path: str | Path, saved: dict[str, Any], given: dict[str, Any], mend: str = ""
+    ) -> None:
+        for name in sorted(given.keys() & saved.keys() & self.defaults.keys()):
+            then, now = saved[name], given[name]
+            now = self.preset_for(saved | given) if name == "preset" else now
+            if then != now and as_json(then) != as_json(now) and MADE_BY_USER not in (then, now):
                 raise UsageError(
-                    f"{path} was trained with {self.flag(name)} {trained[name]}, "
-                    f"not {given[name]}. Leave that flag out, or {mend}"
+                    f"{path} was trained with --{name.replace('_', '-')} {then}, not {now}. "
+                    f"Leave that flag out, or {mend or 'start a new run'}"
                 )
-        if checkpoint.get("on_target") and given.get("total_steps", 0) > saved["total_steps"]:
-            saved["target_return"] = None  # asking for more steps means going past the old target
-        return saved

@@ -10,10 +10,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from common.envs import flattenable
 from common.errors import RunError
 from common.harness.advice import COMMON_CLASH
 from common.harness.exits import NotFiniteError, describe, place
+from common.spaces import flattenable
 
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 STEP_RESULT = "(observation, reward, terminated, truncated, info)"

@@ -1,14 +1,10 @@
 """The ways in which a script ends, and the exit code of each."""
 
-import argparse
-import atexit
-import os
 import re
 import signal
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Sequence
 
 from tqdm import tqdm
 
@@ -68,23 +64,3 @@ def exit_code(error: BaseException) -> int:
         raise error
     say(f"error: {error}")
     return 2 if isinstance(error, UsageError) else 1
-
-
-def run_command(
-    argv: Sequence[str] | None,
-    parse_args: Callable[[Sequence[str] | None], argparse.Namespace],
-    train: Callable[[argparse.Namespace], object],
-    play: Callable[[argparse.Namespace], object],
-) -> int:
-    """Train or play, as the command line says, and return the exit code."""
-    try:
-        args = parse_args(argv)
-        if args.eval:
-            play(args)
-            if argv is None:  # a command line: what a simulator prints on exit must not follow
-                atexit.register(os.dup2, 2, 1)
-        else:
-            train(args)
-    except BaseException as error:
-        return exit_code(error)
-    return 0

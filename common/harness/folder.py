@@ -21,6 +21,7 @@ from typing import IO, Any
 from common.errors import RunError, UsageError
 from common.harness.checkpoint import as_json, load_checkpoint, write_atomically
 from common.harness.exits import say
+from common.harness.migrate import FORMAT
 
 RUN_FILES = ("latest.pt", "best.pt", "config.json", "monitor.csv", "progress.csv", "eval.csv")
 
@@ -81,7 +82,7 @@ def write_config(folder: Path, args: argparse.Namespace, **facts: Any) -> None:
     for name in ("torch", "gymnasium", "ale-py", "numpy", "scipy", "mujoco"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
-    config = as_json({**vars(args), **facts, "versions": versions}, indent=2)
+    config = as_json({**vars(args), **facts, "format": FORMAT, "versions": versions}, indent=2)
     write_atomically(folder / "config.json", config.encode() + b"\n")
 
 

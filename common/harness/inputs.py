@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 from common.discrete_envs import images_first
-from common.envs import flattenable, parts_of
+from common.spaces import Spaces, flattenable, parts_of
 
 
 def facts_of_parts(space: Any) -> list[dict[str, Any]]:
@@ -33,12 +32,6 @@ def facts_of_parts(space: Any) -> list[dict[str, Any]]:
     return facts
 
 
-def flat_size(spaces: dict[str, Any]) -> int:
-    """The size of an observation as Gymnasium flattens it, before any image is shrunk."""
-    before = sum(math.prod(axes) for _, *axes in spaces.get("axes", []))
-    return int(spaces["observation"][0] + before - sum(map(math.prod, spaces.get("images", []))))
-
-
 def looks_rescaled(pixels: np.ndarray) -> bool:
     return not (pixels.min() >= 0 and pixels.max() <= 255) or bool(0 < pixels.max() <= 1)
 
@@ -56,17 +49,6 @@ def as_frames(observation: Any, shape: Sequence[int]) -> np.ndarray:
     if looks_rescaled(frames):
         raise ValueError(f"{wanted}, not {frames.dtype} from {frames.min():g} to {frames.max():g}")
     return frames.astype(np.float32)
-
-
-def as_batch_of_one(observation: Any, spaces: dict[str, Any]) -> np.ndarray:
-    """An observation from the user's own program, as a network takes it."""
-    flat = np.array(observation, dtype=np.float32).reshape(1, -1)
-    if [flat.size] != spaces["observation"]:
-        raise ValueError(
-            f"the policy takes {spaces['observation'][0]} numbers, not {flat.size}. As in "
-            "training, apply gymnasium.spaces.flatten, and remove velocities if they were hidden"
-        )
-    return flat
 
 
 def flattened_part(observation: Any, fact: dict[str, Any]) -> np.ndarray:
@@ -89,21 +71,21 @@ def flattened_part(observation: Any, fact: dict[str, Any]) -> np.ndarray:
     return one_hot
 
 
-def as_input(observation: Any, spaces: dict[str, Any]) -> np.ndarray:
-    """A batch of one. The observation is as the environment gives it, or as Gymnasium flattens it.
-
-    Only a checkpoint's `spaces` have "given". A batch of environments has done this work itself.
-    """
-    if len(spaces["observation"]) == 3:
-        return as_frames(observation, spaces["observation"])
-    if "given" not in spaces:
-        return as_batch_of_one(observation, spaces)
-    facts, size, is_flat = spaces["given"], flat_size(spaces), False
+def as_input(observation: Any, spaces: Spaces) -> np.ndarray:
+    """A batch of one. The observation is as the environment gives it, or flattened."""
+    if spaces.atari:
+        return as_frames(observation, spaces.observation)
+    facts, size, is_flat = spaces.parts, spaces.flat_size, False
     with contextlib.suppress(ValueError):  # a tuple of parts with different shapes
         is_flat = np.squeeze(observation).shape == (size,)
     if is_flat and len(facts) == 1 and not facts[0]["path"] and "choices" not in facts[0]:
         observation, is_flat = np.reshape(observation, facts[0]["shape"]), False  # to be checked
     if facts and not is_flat:
         observation = np.concatenate([flattened_part(observation, fact) for fact in facts])
-    batch = as_batch_of_one(observation, {"observation": [size]})
-    return images_first(torch.from_numpy(batch), spaces).numpy() if "images" in spaces else batch
+    batch = np.array(observation, dtype=np.float32).reshape(1, -1)
+    if batch.size != size:
+        raise ValueError(
+            f"the policy takes {size} numbers, not {batch.size}. As in training, apply "
+            "gymnasium.spaces.flatten, and remove velocities if they were hidden"
+        )
+    return images_first(torch.from_numpy(batch), spaces).numpy() if spaces.images else batch

@@ -1,13 +1,12 @@
-"""How much memory there is, for checking that a replay memory fits before it is filled."""
+"""How much memory there is, so that a size that cannot fit is refused before it is tried."""
 
 import contextlib
 import ctypes
-import math
 import os
 import platform
 from pathlib import Path
-from typing import Any
 
+from common.errors import UsageError
 from common.machine import read_limits
 
 
@@ -31,9 +30,9 @@ def memory_bytes() -> tuple[float, float]:
     return total, min(free, total)
 
 
-def replay_bytes(capacity: int, spaces: dict[str, Any]) -> int:
-    """The size of a full FrameReplay: one frame or flat observation a step, and 11 bytes more."""
-    shape = spaces["observation"]
-    if len(shape) == 3:
-        return capacity * (math.prod(shape[1:]) + 11)
-    return capacity * (int(shape[0]) * (1 if spaces.get("bytes") else 4) + 11)
+def check_fits(what: str, needed: float) -> None:
+    total, _ = memory_bytes()
+    if needed > total:
+        raise UsageError(
+            f"{what} needs {needed / 1e9:.1f} GB, and the RAM holds {total / 1e9:.1f} GB. Lower it"
+        )

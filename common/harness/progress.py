@@ -81,7 +81,7 @@ class Progress:
             cells = [f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in shown]
             clock = f"{tqdm.format_interval(seconds)}, {tqdm.format_interval(left)} left"
             say(" | ".join([f"step {step}", clock, f"{speed:.0f} steps/s", *cells]))
-        if left > 3 * 3600 and self.args.preset != "fast" and not self.warned:
+        if left > 3 * 3600 and self.args.preset == "classic" and not self.warned:
             self.warned = True
             say(f"note: about {left / 3600:.0f} hours to go. --preset fast learns in minutes")
 

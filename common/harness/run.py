@@ -18,7 +18,6 @@ import torch
 from common.errors import RunError, UsageError
 from common.harness.advice import MADE_BY_USER
 from common.harness.checkpoint import (
-    AS_IT_WAS,
     Stateful,
     as_json,
     check_spaces,
@@ -26,7 +25,7 @@ from common.harness.checkpoint import (
     restore,
     save_checkpoint,
 )
-from common.harness.cli import FREE_ON_RESUME, for_its_task, learning_rates, resume_command
+from common.harness.cli import Parser, resume_command
 from common.harness.exits import NotFiniteError, describe, say
 from common.harness.folder import (
     Table,
@@ -38,10 +37,10 @@ from common.harness.folder import (
     source_facts,
     write_config,
 )
-from common.harness.init_from import take_agent
+from common.harness.init_from import Origin
 from common.harness.inputs import facts_of_parts
-from common.harness.limits import check_sizes, check_update_fits
-from common.harness.memory import memory_bytes
+from common.harness.memory import check_fits, memory_bytes
+from common.harness.policy import BasePolicy, play_episodes
 from common.harness.progress import PROGRESS_COLUMNS, Progress, draw_curve
 from common.harness.signals import StopFlag
 from common.harness.task import Task, seed_global_generators
@@ -55,15 +54,8 @@ SECONDS_BETWEEN_REPORTS = 5
 class Run(Task):
     """A new Run only looks at its folder. `start` writes it, and leaving the `with` block saves."""
 
-    def __init__(
-        self, args: argparse.Namespace, make_env: object = None, parse: Any = None
-    ) -> None:
-        """`parse` is the script's `parse_args`, if its defaults depend on the task."""
-        vars(args).update({k: x.item() for k, x in vars(args).items() if isinstance(x, np.generic)})
-        younger = AS_IT_WAS.get(args.script, {}) | {"init_from": None, "schedule_start": 0}
-        vars(args).update(younger | vars(args))  # a program may have made its own settings
-        if make_env or (parse and getattr(args, "table", None) and not atari_game(args.env)):
-            args = for_its_task(args, MADE_BY_USER if make_env else args.env, parse)
+    def __init__(self, parser: Parser, args: argparse.Namespace, make_env: object = None) -> None:
+        self.parser, args = parser, parser.settled(args, own_env=bool(make_env))
         super().__init__(args, make_env)
         self.launched = time.monotonic()
         self.source = source_facts(sys._getframe(1).f_globals.get("__file__"))  # of `train`
@@ -73,12 +65,12 @@ class Run(Task):
             raise UsageError("--tensorboard needs an extra: pip install tensorboard")
         if (self.folder / ".lock").exists():
             lock_folder(self.folder).close()
-        self.stop, self.callers_threads = StopFlag(), torch.get_num_threads()
+        self.stop = StopFlag()
         self.warnings: list[str] = []  # shown once the run starts
         self.counters: dict[str, int] = {}  # reported as they stand, where `log` averages
         self.read_folder()
-        self.origin = self.read_origin() if args.init_from and not self.step else {}
-        check_sizes(args, resuming=self.step > 0)
+        self.origin = Origin(args, self.folder) if args.init_from and not self.step else None
+        self.update_size = "", 0, 0  # see check_update
         self.seed = seed_for(args.seed, "training", self.step)  # a resumed run plays new games
         if self.step >= args.total_steps:
             say(f"{self.name} finished at step {self.step}. A larger --total-steps extends it")
@@ -87,7 +79,7 @@ class Run(Task):
 
     def __enter__(self) -> Self:
         super().__enter__()
-        self.callback(torch.set_num_threads, self.callers_threads)
+        self.callback(torch.set_num_threads, torch.get_num_threads())
         seed_global_generators(self.seed)
         return self
 
@@ -108,14 +100,6 @@ class Run(Task):
         self.changes: list[str] = self.saved.get("changes", [])
         self.best = -math.inf
 
-    def read_origin(self) -> dict[str, Any]:
-        """The file of --init-from. A run that stopped before its first step has its own copy."""
-        if (self.folder / "latest.pt").exists():
-            own = load_checkpoint(self.folder / "latest.pt", self.args.script)
-            if own["config"].get("init_from") == self.args.init_from:
-                return own
-        return load_checkpoint(self.args.init_from, self.args.script)
-
     def read_best(self) -> None:
         """best.pt can be newer than latest.pt, so it holds the score to beat."""
         numbered = [] if self.step else self.folder.glob("update-*.pt")
@@ -127,26 +111,37 @@ class Run(Task):
                 set_aside(path, "cannot be read as this run's")
                 continue
             then, now = checkpoint["config"], self.config()
-            if not self.step and any(then[k] != now.get(k) for k in then.keys() - FREE_ON_RESUME):
+            if not self.step and any(then[k] != now.get(k) for k in then.keys() - self.parser.free):
                 set_aside(path, "was trained with other settings")
             else:
                 self.best = max(self.best, score)
 
     def record_changes(self) -> None:
         before = self.saved.get("config", {})
-        for name in sorted(learning_rates(before)):
+        for name in sorted(self.parser.rates & before.keys()):
             if before[name] != (now := vars(self.args).get(name)):
                 self.changes.append(f"{name} {before[name]} to {now} at step {self.step}")
                 self.warnings.append(f"changing {self.changes[-1]}")
 
+    def check_update(self, sizes: list[str], samples: int, state_size: int = 0) -> None:
+        """Refuse `sizes` that multiply up to an update of more `samples` than the RAM can hold."""
+        flags = " ".join(f"--{name.replace('_', '-')} {vars(self.args)[name]}" for name in sizes)
+        self.update_size = f"an update with {flags}", samples, state_size
+        self.check_update_of(80 * 80 if atari_game(self.args.env) else 0)  # games are slow to load
+
+    def check_update_of(self, observed: int) -> None:
+        what, samples, state_size = self.update_size
+        if not self.step:  # a run that has made progress has shown that its sizes work
+            check_fits(what, samples * (3_000 + 12 * observed + 40 * state_size))  # a low estimate
+
     def check_replay(self, needed: int, first_update: int) -> None:
         """Refuse a replay memory that cannot fit, and warn of a run too short to use it."""
-        total, free = memory_bytes()
-        size = f"--buffer-size {self.args.buffer_size} needs {needed / 1e9:.1f} GB"
-        if needed > total:
-            raise UsageError(f"{size}, and this machine has {total / 1e9:.1f} GB of RAM. Lower it")
+        size, (_, free) = "the replay memory", memory_bytes()
+        check_fits(f"{size} of this --buffer-size", needed)
         if needed > free:
-            self.warnings.append(f"{size} when full, and only {free / 1e9:.1f} GB of RAM is free")
+            self.warnings.append(
+                f"{size} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free"
+            )
         if self.args.total_steps <= self.step + first_update:
             self.warnings.append(
                 f"nothing will be learned: updates start after {first_update} steps have filled "
@@ -157,11 +152,9 @@ class Run(Task):
         """Open the folder. Each field of `agent` is saved; the first, which acts, as "model"."""
         (_, model), *others = agent._asdict().items()
         parts = {name: part for name, part in others if part is not model}
-        self.enter_context(self.open(envs, model=model, **parts))
+        self.enter_context(self.open(envs, {"model": model, **parts}))
 
-    def follow(
-        self, reports: Iterable[Report], report_every: int | None = None
-    ) -> Iterator[Report]:
+    def follow(self, reports: Iterable[Report], report_every: int = 0) -> Iterator[Report]:
         """Keep the books on each report and pass it on, until the run is to stop."""
         stops_itself = getattr(reports, "run", None) is self  # workers hand in their last rollouts
         reports = iter(reports if self.running else ())
@@ -172,20 +165,19 @@ class Run(Task):
             self.report_and_save(report_every)
 
     @contextlib.contextmanager
-    def open(self, envs: Envs, columns: Sequence[str] = (), **parts: Stateful) -> Iterator[None]:
+    def open(self, envs: Envs, parts: dict[str, Stateful]) -> Iterator[None]:
         """Train within this. `parts` go into each checkpoint, and are restored on a resume."""
         self.spaces, self.parts = envs.spaces, parts
-        if self.maker.made and not getattr(self.args, "hide_velocity", False):  # for load_policy
-            self.spaces = envs.spaces | {"given": facts_of_parts(self.maker.made[0].space)}
-        notes = []
-        if not self.step:
-            check_update_fits(self.args, self.spaces)
-            if self.origin:
-                notes, self.origin = take_agent(self.origin, self.args, self.spaces, parts), {}
-            elif preset := getattr(self.args, "table", None):
-                notes = [f"settings: the {preset} preset"]
+        if self.maker.made and self.maker.made[0].size == self.spaces.flat_size:  # for load_policy
+            self.spaces = self.spaces._replace(parts=facts_of_parts(self.maker.made[0].space))
+        self.check_update_of(math.prod(self.spaces.observation))
+        notes = [] if self.step else [f"settings: the {self.args.preset} preset"]
+        if self.origin:
+            source, start = self.args.init_from, self.args.schedule_start
+            notes = [f"starting from {source}, with schedules at step {start}", *self.origin.notes]
+            self.origin = None
         with lock_folder(self.folder), self.stop.catching_signals():
-            table, self.explained = self.start_files(columns), True
+            table, self.explained = self.start_files(), True
             say("\n".join([envs.description, *notes]))
             doing = f"resuming from step {self.step}" if self.step else "training"
             say(f"{doing} in {self.name}")
@@ -203,8 +195,6 @@ class Run(Task):
                 raise
             else:
                 self.save_and_say()
-            finally:
-                torch.set_num_threads(self.callers_threads)
 
     def save_and_say(self) -> None:
         self.save()
@@ -212,7 +202,7 @@ class Run(Task):
         if not self.complete:
             say(f"resume with: {resume_command(self.args, self.name)}")
 
-    def start_files(self, columns: Sequence[str]) -> Table:
+    def start_files(self) -> Table:
         self.read_folder()  # again, now that no other process can change it
         if self.saved:
             check_spaces(self.saved, self.spaces)
@@ -225,7 +215,7 @@ class Run(Task):
             self.folder / "monitor.csv", [*"rlt", "step"], self.step, preamble, self.episodes
         )
         self.evaluations = Table(self.folder / "eval.csv", ["step", "mean", "std"], self.step)
-        table = Table(self.folder / "progress.csv", [*PROGRESS_COLUMNS, *columns], self.step)
+        table = Table(self.folder / "progress.csv", PROGRESS_COLUMNS, self.step)
         self.read_best()
         self.save_latest()  # first, so that a folder with any file in it can be resumed
         facts = self.source | ({"changes": self.changes} if self.changes else {})
@@ -239,6 +229,11 @@ class Run(Task):
     @property
     def seconds(self) -> float:
         return self.earlier_seconds + time.monotonic() - self.launched
+
+    @property
+    def schedule_step(self) -> int:
+        """Where schedules have got to: further on than `step` if the run had a head start."""
+        return self.step + int(self.args.schedule_start)
 
     def meets_target(self) -> bool:
         if self.args.target_return is None or len(self.recent) < RECENT_EPISODES:
@@ -283,24 +278,33 @@ class Run(Task):
         counters = {**self.counters, "episodes": self.episodes}
         self.progress.report(self.step, self.seconds, counters, list(self.recent))
 
-    def report_and_save(self, report_every: int | None = None) -> None:
+    def report_and_save(self, report_every: int = 0) -> None:
         """Do whichever is due. Reports go by the clock, unless told their distance in steps."""
         waited = self.seconds - self.progress.seconds >= SECONDS_BETWEEN_REPORTS
-        if waited if report_every is None else self.passed(report_every):
+        if self.passed(report_every) if report_every else waited:
             self.report()
         if self.passed(self.args.save_every):
             self.save()
 
-    def record_evaluation(self, episodes: Sequence[Episode], model: Stateful) -> None:
-        """Log the evaluation of `model`, and keep it as best.pt if none was better."""
-        if len(episodes) < self.args.eval_episodes:  # it was interrupted
+    def evaluate(self, policy: type[BasePolicy], model: Stateful, env: Envs) -> None:
+        """Play `model` and log its score. Keep it as best.pt if none was better."""
+        seed, wanted = (
+            seed_for(self.args.seed, "validation"),
+            self.args.eval_episodes,
+        )  # not --eval's
+        player = policy(model, env.spaces, seed)
+        episodes = play_episodes(player, env, wanted, seed, stop=lambda: self.interrupted)
+        if len(episodes) < wanted:  # it was interrupted
             return
         scores = [episode.score for episode in episodes]
         mean, std = float(np.mean(scores)), float(np.std(scores))
         self.evaluations.append({"step": self.step, "mean": mean, "std": std})
         self.progress.plot(self.step, {"eval_mean": mean})
-        cut = sum(episode.cut for episode in episodes)
-        say(f"step {self.step} | evaluation {mean:.4g} +- {std:.3g}" + f" | {cut} cut" * bool(cut))
+        line, cut = (
+            f"step {self.step} | evaluation {mean:.4g} +- {std:.3g}",
+            sum(e.cut for e in episodes),
+        )
+        say(f"{line} | {cut} cut" if cut else line)
         if mean > self.best:
             self.best = mean
             self.save_agent("best.pt", model, score=mean)
@@ -311,7 +315,7 @@ class Run(Task):
     def save_agent(self, name: str, model: Stateful, **more: Any) -> None:
         """Write what `--eval` needs, and `more`."""
         header = {"script": self.args.script, "config": self.config(), "step": self.step}
-        contents = {**header, "spaces": self.spaces, "model": model.state_dict(), **more}
+        contents = {**header, "spaces": self.spaces._asdict(), "model": model.state_dict(), **more}
         save_checkpoint(self.folder / name, contents)
 
     def save_latest(self, name: str = "latest.pt") -> None:

@@ -12,13 +12,14 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from common.envs import MakeEnv, flattenable
+from common.envs import MakeEnv
 from common.errors import UsageError, WrongTask
 from common.harness.advice import PORT_TO_GYMNASIUM, make_by_id, refuse_actions
 from common.harness.contract import Checked
 from common.harness.exits import describe, say
 from common.harness.watchdog import watched, watching_for_silence
 from common.ids import atari_game
+from common.spaces import flattenable
 
 
 class Closable(Protocol):
@@ -94,13 +95,6 @@ class CheckedMaker:
         return self.made[-1]
 
 
-def env_maker(args: argparse.Namespace, make_env: MakeEnv | None = None) -> CheckedMaker:
-    """For a worker."""
-    maker = CheckedMaker(args, make_env)
-    maker.others_exist = args.processes > 1 or args.eval_every > 0
-    return maker
-
-
 @contextlib.contextmanager
 def advice_on_wrong_task(env_id: str, make_env: MakeEnv) -> Iterator[None]:
     """The core says only that a task will not do. This says why, and what would."""
@@ -117,7 +111,7 @@ class Task(contextlib.ExitStack):
     def __init__(self, args: argparse.Namespace, make_env: Any = None) -> None:
         super().__init__()
         self.args, self.maker = args, CheckedMaker(args, make_env)
-        self.make_env: MakeEnv = self.maker
+        self.make_env = None if atari_game(args.env) else self.maker  # Atari has its emulator
         self.home = os.getcwd()  # an environment may change it
         self.explained = False  # whether the user has been told what an interruption left
 
@@ -125,13 +119,8 @@ class Task(contextlib.ExitStack):
         self.push(self.say_if_interrupted)
         self.callback(self.go_home)
         self.enter_context(watching_for_silence(self.on_silence))
-        self.enter_context(advice_on_wrong_task(self.args.env, self.make_env))
+        self.enter_context(advice_on_wrong_task(self.args.env, self.maker))
         return self
-
-    @property
-    def unless_atari(self) -> MakeEnv | None:
-        """`make_env` for a script that also plays Atari, which has its own emulator."""
-        return None if atari_game(self.args.env) else self.make_env
 
     def go_home(self) -> None:
         with contextlib.suppress(OSError):

@@ -9,7 +9,7 @@ import pickle
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -19,41 +19,18 @@ from gymnasium.vector.utils import CloudpickleWrapper
 from common.errors import RunError, UsageError
 from common.harness.advice import users_imports
 from common.harness.exits import describe, say
+from common.harness.memory import check_fits
 from common.harness.run import Run
 from common.harness.signals import leave_signals_to_parent, signals_blocked
-from common.harness.task import seed_global_generators
+from common.harness.task import CheckedMaker, seed_global_generators
 from common.harness.watchdog import SILENCE_SECONDS
 from common.ids import atari_game
 from common.machine import tune_process
-from common.step import Episode, Report, seed_for
+from common.step import Report, seed_for
 
+WORKER_BYTES = 200e6  # less than any worker takes
 GRACE_SECONDS = 3  # for a worker to finish its rollout once the run is interrupted
 LAST_ROLLOUT_SECONDS = 10  # likewise once it is complete, or thrice the slowest rollout if longer
-
-
-class Parent:
-    """A worker's line to the parent, which alone counts steps and decides when to stop."""
-
-    def __init__(self, pipe: Any, rank: int, seed: int, step: int, make_env: Any) -> None:
-        self.pipe, self.rank, self.seed = pipe, rank, seed
-        self.step, self.running = step, True
-        self.packed = CloudpickleWrapper(make_env)  # unlike pickle, this can carry a lambda
-
-    @property
-    def make_env(self) -> Any:
-        return self.packed.fn
-
-    def report(self, steps: int, episodes: list[Episode], losses: dict[str, float]) -> None:
-        """Hand in a rollout's results. This waits only while the parent saves or evaluates."""
-        self.pipe.send(Report(steps, episodes, losses))
-        self.step, self.running = self.pipe.recv()
-
-
-def report_to(parent: Parent, reports: Iterator[Report], step: torch.Tensor) -> None:
-    """Hand in reports until told to stop, and keep `step` at the count over all workers."""
-    while parent.running:
-        parent.report(*next(reports))
-        step.fill_(parent.step)
 
 
 def die_with_parent() -> None:
@@ -62,21 +39,43 @@ def die_with_parent() -> None:
         os._exit(1)
 
 
-def run_worker(work: Callable[..., None], parent: Parent, specs: Any, *shared: Any) -> None:
-    leave_signals_to_parent()
-    threading.Thread(target=die_with_parent, daemon=True).start()
-    tune_process(threads=1)
-    try:
-        # Importing the environment's module may register an id that came with `specs`.
-        warnings.filterwarnings("ignore", ".*Overriding environment")
-        gym.registry.update(specs.fn)
-        seed_global_generators(parent.seed)
-        work(parent, *shared)
-    except (Exception, SystemExit) as error:
-        cause = error if isinstance(error, UsageError) else describe(error)
-        known = isinstance(error, RunError)
-        with contextlib.suppress(OSError):  # the parent may be gone
-            parent.pipe.send(error if known else RunError(f"worker {parent.rank}: {cause}"))
+class Worker:
+    """What one process runs. The parent alone counts steps and decides when to stop."""
+
+    def __init__(self, run: Run, rank: int, pipe: Any, make_env: Any) -> None:
+        self.args, self.rank, self.pipe = run.args, rank, pipe
+        self.seed, self.step = seed_for(run.seed, rank), run.schedule_step
+        self.make_env = CloudpickleWrapper(make_env)  # unlike pickle, this can carry a lambda
+
+    def work(self, build_envs: Any, learn: Any, agent: Any) -> None:
+        maker = CheckedMaker(self.args, self.make_env.fn)
+        maker.others_exist = self.args.processes > 1 or self.args.eval_every > 0
+        agent = agent._replace(optimizer=agent.optimizer.for_worker(self.rank))
+        envs = build_envs(self.args, None if atari_game(self.args.env) else maker)
+        with contextlib.closing(envs):
+            step = torch.tensor(self.step)  # kept at the count over all workers
+            for report in learn(self.args, envs, agent, self.seed, step):
+                self.pipe.send(report)
+                total, running = self.pipe.recv()  # it waits while the parent saves or evaluates
+                step.fill_(total)
+                if not running:
+                    return
+
+    def main(self, specs: "Registered", *job: Any) -> None:
+        leave_signals_to_parent()
+        threading.Thread(target=die_with_parent, daemon=True).start()
+        tune_process(threads=1)
+        try:
+            # Importing the environment's module may register an id that came with `specs`.
+            warnings.filterwarnings("ignore", ".*Overriding environment")
+            gym.registry.update(specs.unpacked())
+            seed_global_generators(self.seed)
+            self.work(*job)
+        except (Exception, SystemExit) as error:
+            cause = error if isinstance(error, UsageError) else describe(error)
+            known = isinstance(error, RunError)
+            with contextlib.suppress(OSError):  # the parent may be gone
+                self.pipe.send(error if known else RunError(f"worker {self.rank}: {cause}"))
 
 
 class Registered:
@@ -89,8 +88,7 @@ class Registered:
                 with contextlib.suppress(Exception):
                     self.packed[name] = CloudpickleWrapper(spec).__getstate__()  # type: ignore[arg-type]
 
-    @property
-    def fn(self) -> dict[str, Any]:
+    def unpacked(self) -> dict[str, Any]:
         specs = {}
         with users_imports() if self.names_module else contextlib.nullcontext():
             for name, data in self.packed.items():
@@ -101,24 +99,26 @@ class Registered:
 
 def check_workers(run: Run, make_env: Any) -> None:
     """Find out here, before there is a folder, what the workers could not do."""
-    check_portable(make_env)
-    if run.args.num_envs > 1 and not atari_game(run.args.env):
-        run.make_env().close()  # a second one, beside the one that is open
-
-
-def check_portable(make_env: Any) -> None:
+    check_fits(f"--processes {run.args.processes}", run.args.processes * WORKER_BYTES)
     try:
         CloudpickleWrapper(make_env).__getstate__()
     except Exception as error:
-        raise UsageError(
-            f"make_env cannot be sent to a worker process. {describe(error)}"
-        ) from error
+        raise UsageError(f"make_env cannot be sent to a worker. {describe(error)}") from error
+    if run.args.num_envs > 1 and run.make_env:
+        run.make_env().close()  # a second one, beside the one that is open
+
+
+def with_news(pipes: list[Any]) -> list[Any]:
+    """Those that have a message, after a short wait. Windows waits on at most 63 at once."""
+    batches = [pipes[i : i + 60] for i in range(0, len(pipes), 60)]
+    timeout = 0.2 if len(batches) == 1 else 0.001
+    return [pipe for some in batches for pipe in multiprocessing.connection.wait(some, timeout)]
 
 
 class Workers(contextlib.AbstractContextManager["Workers"]):
-    """Runs `work(parent, *shared)` in each process. Iterating gives their reports as they come."""
+    """Runs `learn` in each process, on one agent. Iterating gives their reports as they come."""
 
-    def __init__(self, run: Run, work: Callable[..., None], make_env: Any, *shared: Any) -> None:
+    def __init__(self, run: Run, build_envs: Any, learn: Any, agent: Any, make_env: Any) -> None:
         self.run = run
         self.processes: dict[Any, Any] = {}  # by the pipe that each reports on
         context = torch.multiprocessing.get_context("spawn")  # ALE and OpenMP hang after a fork
@@ -127,11 +127,11 @@ class Workers(contextlib.AbstractContextManager["Workers"]):
             with signals_blocked(), contextlib.chdir(run.home):  # they start where the user did
                 for rank in range(run.args.processes):
                     ours, theirs = context.Pipe()
-                    parent = Parent(theirs, rank, seed_for(run.seed, rank), run.step, make_env)
-                    arguments = (work, parent, specs, *shared)
-                    process = context.Process(
-                        target=run_worker, args=arguments, name=f"worker {rank}"
+                    worker, job = (
+                        Worker(run, rank, theirs, make_env),
+                        (specs, build_envs, learn, agent),
                     )
+                    process = context.Process(target=worker.main, args=job, name=f"worker {rank}")
                     process.start()
                     self.processes[ours] = process
                     theirs.close()
@@ -144,8 +144,7 @@ class Workers(contextlib.AbstractContextManager["Workers"]):
         patience = dict.fromkeys(self.processes, float(SILENCE_SECONDS))
         slowest, deadline = 0.0, math.inf
         while asked:
-            ready: list[Any] = multiprocessing.connection.wait(list(asked), timeout=0.2)
-            now = time.monotonic()
+            ready, now = with_news(list(asked)), time.monotonic()
             if not ready and now > deadline:
                 break
             for pipe in [pipe for pipe in asked if pipe not in ready]:
@@ -157,7 +156,7 @@ class Workers(contextlib.AbstractContextManager["Workers"]):
                 yield self.receive(pipe)
                 running, asked[pipe] = self.run.running, time.monotonic()
                 with contextlib.suppress(OSError):  # a dead worker shows at the next receive
-                    pipe.send((self.run.step, running))
+                    pipe.send((self.run.schedule_step, running))
                 if not running:
                     del asked[pipe]
             if self.run.interrupted:

@@ -1,9 +1,11 @@
 """The benchmark's bookkeeping. Nothing here is timed."""
 
+import itertools
 import json
 import statistics
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from forked import python
@@ -89,11 +91,12 @@ def test_games_reports_the_last_fifty_of_each_script_on_each_game(monkeypatch, c
 
 def test_limits_has_a_rate_for_every_network_of_every_script(monkeypatch, capsys):
     monkeypatch.setattr(benchmark, "EPISODE_STEPS_HELD", [1000])
+    clock = itertools.count(step=0.25)  # so that each piece of work takes a quarter of a second
+    monkeypatch.setattr(benchmark, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
     assert benchmark.main(["limits", "--seconds", "0"]) == 0
     _, *rows = table(capsys)[0]
     for script in ddqn_atari, a2c_atari, a3c_discrete:
-        for name in script.ENCODERS:
+        for name in script.NETWORKS:
             assert sum(script.SCRIPT in row[0] and name in row[0] for row in rows) == 1
     for _, batch, milliseconds, rate in rows:
-        expected = 1000 * int(batch) / float(milliseconds)
-        assert float(rate.replace(",", "")) == pytest.approx(expected, rel=0.2)
+        assert (float(milliseconds), int(rate.replace(",", ""))) == (250, 4 * int(batch))

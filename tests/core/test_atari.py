@@ -8,12 +8,12 @@ import pytest
 from ale_py import ALEInterface, roms
 
 from common.atari import AtariBatch
-from common.harness.evaluation import FilmedGames
+from common.harness.command import FilmedGames
 from common.ids import atari_game
 
 
 def games(env, num_envs=1, limit=None, **options):
-    return AtariBatch(env, num_envs, max_episode_steps=limit, **options)
+    return AtariBatch(env, num_envs, limit=limit, **options)
 
 
 def noop(batch):
@@ -70,7 +70,7 @@ def test_random_play_scores_as_published(env, count, low, high):
     batch, rng, episodes = games(env), np.random.default_rng(0), []
     batch.reset(0)
     while len(episodes) < count:
-        episodes += batch.step(rng.integers(batch.num_actions, size=1)).episodes
+        episodes += batch.step(rng.integers(batch.spaces.actions, size=1)).episodes
     assert low <= np.mean([episode.score for episode in episodes]) <= high
 
 

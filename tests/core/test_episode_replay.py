@@ -3,12 +3,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.episode_replay import EpisodeReplay
+from common.spaces import Spaces
 from common.step import Step
 
 
 def filled(capacity, lengths, open_steps=0):
     """Step t of episode e sees (e, t), acts t + 1 and is paid t + 1. Even episodes terminate."""
-    replay, steps = EpisodeReplay(capacity, 2, 1), []
+    replay, steps = EpisodeReplay(capacity, Spaces([2], 1)), []
     for episode, length in enumerate([*lengths, open_steps]):
         for t in range(length):
             ended = np.array([t == length - 1 and episode < len(lengths)])
@@ -33,7 +34,8 @@ def test_sequences_are_true_stretches_of_one_episode(
     replay, kept = filled(capacity, lengths, open_steps)
     assert len(replay) == len(kept)
     batch, trained = replay.sample(800, length, context, np.random.default_rng(0)), set()
-    _, distinct = np.unique(batch.observations[0], axis=0, return_index=True)
+    batch = [field.numpy() for field in batch]
+    _, distinct = np.unique(batch[0][0], axis=0, return_index=True)
     for observations, actions, rewards, terminal, mask in (
         [x[:, b] for x in batch] for b in distinct
     ):
@@ -54,6 +56,6 @@ def test_sequences_are_true_stretches_of_one_episode(
 
 
 def test_the_stated_size_is_the_real_size():
-    replay = EpisodeReplay(1000, 17, 6)
+    replay = EpisodeReplay(1000, Spaces([17], 6))
     held = sum(array.nbytes for array in vars(replay).values() if isinstance(array, np.ndarray))
-    assert held == EpisodeReplay.bytes_needed(1000, 17, 6)
+    assert held == EpisodeReplay.bytes_needed(1000, Spaces([17], 6))

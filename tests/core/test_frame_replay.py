@@ -4,10 +4,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.frame_replay import FrameReplay
-from common.harness.memory import replay_bytes
+from common.spaces import Spaces
 from common.step import Step
 
 EVENTS = ["play"] * 5 + ["life", "over", "cut"]
+
+
+def sampled_from(replay, count, rng):
+    return list(zip(*(field.numpy() for field in replay.sample(count, rng)), strict=True))
 
 
 def naive_transition(history, t, n_step):
@@ -30,7 +34,7 @@ def naive_transition(history, t, n_step):
 )
 def test_replay_agrees_with_a_naive_list(capacity, num_envs, n_step, rounds, seed):
     rng, serial = np.random.default_rng(seed), iter(range(1, 65536))
-    replay = FrameReplay(capacity, num_envs, [4, 1, 2], n_step)
+    replay = FrameReplay(capacity, num_envs, Spaces([4, 1, 2], 18, bytes=True), n_step)
     histories = [[] for _ in range(num_envs)]
 
     def pushed(stack):  # every frame is unique and none is black
@@ -45,9 +49,8 @@ def test_replay_agrees_with_a_naive_list(capacity, num_envs, n_step, rounds, see
         final = np.stack([pushed(stack) for stack in observation])
         after = np.stack([pushed(black) if r else f for r, f in zip(restarted, final, strict=True)])
         action, reward = rng.integers(18, size=num_envs), rng.integers(1, 9, num_envs)
-        replay.add(
-            observation, action, reward, Step(after, 0, terminal, truncated, restarted, final, [])
-        )
+        step = Step(after, reward, terminal, truncated, restarted, final, [])
+        replay.add(observation, action, step)
         for env, history in enumerate(histories):
             history.append(
                 [x[env] for x in (observation, action, reward, terminal, truncated, final)]
@@ -63,7 +66,7 @@ def test_replay_agrees_with_a_naive_list(capacity, num_envs, n_step, rounds, see
         if not expected:
             continue
         seen = set()
-        for got in zip(*replay.sample(600 if done == rounds else 8, rng), strict=True):
+        for got in sampled_from(replay, 600 if done == rounds else 8, rng):
             seen.add(key := got[0][-1].tobytes())
             right = list(map(np.array_equal, got, expected[key]))
             assert right[0], "a wrong stack"
@@ -76,7 +79,7 @@ def test_replay_agrees_with_a_naive_list(capacity, num_envs, n_step, rounds, see
 @pytest.mark.parametrize("n_step", [1, 3])
 def test_a_replay_of_flat_observations_agrees_with_a_naive_list(dtype, n_step):
     rng, histories = np.random.default_rng(0), [[], []]
-    replay = FrameReplay(40, 2, [12], n_step, dtype)
+    replay = FrameReplay(40, 2, Spaces([12], 1000, bytes=dtype == np.uint8), n_step)
     observation = rng.uniform(0, 255, (2, 12)).astype(dtype)
     for _ in range(70):
         terminal, truncated = rng.integers(6, size=2) == np.array([[0], [1]])
@@ -84,30 +87,29 @@ def test_a_replay_of_flat_observations_agrees_with_a_naive_list(dtype, n_step):
         after = np.where((ended := terminal | truncated)[:, None], fresh, final)
         action, reward = rng.integers(1000, size=2), rng.integers(-900, 900, 2) / 4
         step = Step(after, reward, terminal, truncated, ended, final, [])
-        replay.add(observation, action, reward, step)
+        replay.add(observation, action, step)
         for env, history in enumerate(histories):
             fields = observation, action, reward, terminal, truncated, final
             history.append([field[env] for field in fields])
         observation = after
     kept = range(50 - n_step, 70 - n_step)
     expected = {h[t][0].tobytes(): naive_transition(h, t, n_step) for h in histories for t in kept}
-    sampled = list(zip(*replay.sample(600, rng), strict=True))
+    sampled = sampled_from(replay, 600, rng)
     assert {got[0].tobytes() for got in sampled} == set(expected)
     for got in sampled:
         right = list(map(np.array_equal, got, expected[got[0].tobytes()]))
         assert all(right[:5]) and (right[5] or got[4])
 
 
-@pytest.mark.parametrize("spaces", [{"observation": [8]}, {"observation": [99], "bytes": True}])
+@pytest.mark.parametrize("spaces", [Spaces([8], 2), Spaces([99], 2, bytes=True)])
 def test_the_size_that_is_checked_against_the_ram_is_the_real_one(spaces):
-    dtype = np.uint8 if "bytes" in spaces else np.float32
-    replay = FrameReplay(10_000, 1, spaces["observation"], 1, dtype)
+    replay = FrameReplay(10_000, 1, spaces)
     held = sum(array.nbytes for array in vars(replay).values() if isinstance(array, np.ndarray))
-    assert replay_bytes(10_000, spaces) == pytest.approx(held, rel=0.001)
+    assert FrameReplay.bytes_needed(10_000, spaces) == pytest.approx(held, rel=0.001)
 
 
 def test_a_step_costs_one_frame():
-    replay = FrameReplay(10_000, 1, [4, 84, 84])
+    replay = FrameReplay(10_000, 1, spaces := Spaces([4, 84, 84], 6, bytes=True))
     held = sum(array.nbytes for array in vars(replay).values() if isinstance(array, np.ndarray))
     assert 7056 < held / 10_000 < 7100
-    assert abs(FrameReplay.bytes_needed(10_000, 84) / held - 1) < 0.001
+    assert abs(FrameReplay.bytes_needed(10_000, spaces) / held - 1) < 0.001

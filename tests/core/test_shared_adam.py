@@ -70,10 +70,10 @@ def test_a_gradient_of_one_is_applied_as_one_every_time(script):
 
 
 def test_no_shared_gives_each_worker_an_adam_that_survives_a_resume():
-    flags = "--no-shared", "--num-processes", 2, "--total-steps", 800
+    flags = "--no-shared", "--processes", 2, "--total-steps", 800
     saved = train("a3c_continuous", "run", *flags)
-    counts = [state["steps"][0].item() for state in saved["optimizers"].values()]
+    counts = [state["steps"][0].item() for state in saved["optimizer"].values()]
     assert len(counts) == 2 and min(counts) > 0 and sum(counts) == saved["step"] / 8
     more = "--resume", "--run-dir", "run", "--processes", 1, "--total-steps", saved["step"] + 16
     assert main("a3c_continuous", *more) == 0
-    assert load("run")["optimizers"][0]["steps"][0] == counts[0] + 2
+    assert load("run")["optimizer"][0]["steps"][0] == counts[0] + 2

@@ -91,7 +91,7 @@ def test_bad_flags(refused, script, flags, word):
 @pytest.mark.parametrize(
     ("script", "flags", "word"),
     [
-        *[(script, ["--num-envs", 0], "1 or more") for script in SCRIPTS[:4]],
+        *[(script, ["--num-envs", 0], "from 1 to") for script in SCRIPTS[:4]],
         *[(script, toy(script, observations="sequence"), "no fixed size") for script in GYM],
         *[(script, toy(script, actions="binary"), "Discrete or Box") for script in GYM],
         *[(script, ["--buffer-size", 8], "must fit") for script in REPLAY],
@@ -104,11 +104,48 @@ def test_settings_that_cannot_work(refused, script, flags, word):
 
 
 @pytest.mark.parametrize("script", [*ATARI, "rdpg"])
-def test_missing_devices(refused, script, monkeypatch):
+def test_missing_devices(refused, script, monkeypatch, catch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     for device in "cuda", "mps":
         refused(script, tiny(script, "--device", device), "--device cpu")
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        *[(script, "--env CartPole-v1 --network small") for script in ATARI],
+        *[(script, "--env Pong --no-normalize") for script in SCRIPTS[:3]],
+        *[(script, "--image-layout flat") for script in SCRIPTS[:3]],
+        *[(script, "--env CartPole-v1 --image-layout channels-last") for script in SCRIPTS[:3]],
+        ("a2c_atari", "--env Pong --env-kwargs {}"),
+        ("a2c_atari", "--entropy-floor 0.5"),
+        ("a3c_discrete", "--env CartPole-v1 --life-ends-return"),
+        ("ddqn_atari", "--preset fast --eps-final 0.05"),
+        ("ddqn_atari", "--preset fast --sync-every 100"),
+    ],
+)
+def test_a_flag_that_has_no_effect_is_refused(refused, script, flags):
+    flag = [word for word in flags.split() if word.startswith("--")][-1]
+    refused(script, [*flags.split(), "--total-steps", 1], f"{flag} has no effect")
+
+
+@pytest.mark.parametrize(
+    ("script", "old", "new"),
+    [
+        ("ddqn_atari", "--burnin", "--warmup"),
+        ("ddqn_atari", "--alpha", "--beta2"),
+        ("a2c_atari", "--eps", "--optimizer-eps"),
+        ("a2c_atari", "--log-dir", "--run-dir"),
+        ("a3c_discrete", "--tau", "--gae-lambda"),
+        ("a3c_continuous", "--env-name", "--env"),
+        ("rdpg", "--tau", "--target-tau"),
+        ("rdpg", "--prate", "--actor-lr"),
+    ],
+)
+def test_an_older_spelling_is_refused_with_todays(refused, script, old, new):
+    for flags in [old, 1], [f"{old}=1"]:
+        refused(script, flags, f"spelled {new}.")
 
 
 def test_missing_extras_give_the_install_command(refused, trained, monkeypatch):
@@ -126,7 +163,7 @@ def test_missing_extras_give_the_install_command(refused, trained, monkeypatch):
 
 
 def test_a_replay_beyond_the_ram_is_refused_with_both_sizes(refused, monkeypatch):
-    monkeypatch.setattr("common.harness.run.memory_bytes", lambda: (16e9, 1e9))
+    monkeypatch.setattr("common.harness.memory.memory_bytes", lambda: (16e9, 1e9))
     refused("ddqn_atari", ["--buffer-size", "1e8"], "706.7 GB", "16.0 GB")
     refused("rdpg", ["--buffer-size", "1e9"], "61.0 GB", "16.0 GB")
 
@@ -145,7 +182,7 @@ def test_warnings_about_the_replay(script, catch, capsys, monkeypatch):
     monkeypatch.setattr("common.harness.run.memory_bytes", lambda: (16e9, 1))
     train(script, "run", "--total-steps", 8)
     err = capsys.readouterr().err
-    assert "nothing will be learned" in err and "RAM is free" in err
+    assert "nothing will be learned" in err and "GB is free" in err
 
 
 class Payload:
@@ -167,7 +204,7 @@ def test_bad_checkpoints(refused, script, trained, catch):
         (good["model"], "not an rl-scripts checkpoint"),
         (good | {"config": None}, "not an rl-scripts checkpoint"),
         (good | {"extra": Payload()}, "not an rl-scripts checkpoint"),
-        (good | {"format": 2}, "Upgrade"),
+        (good | {"format": 99}, "Upgrade"),
         (good | {"script": "other"}, "other.py"),
         (good | {"model": {}}, "does not fit"),
     ]:

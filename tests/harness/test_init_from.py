@@ -8,6 +8,8 @@ import pytest
 import torch
 from helpers import ROOT, SCRIPTS, column, load, main, same, scores, tensors, toy, train
 
+from common.harness.checkpoint import load_checkpoint
+
 every_script = pytest.mark.parametrize("script", SCRIPTS)
 AT_ONCE = "--max-minutes", 1e-9  # stops before the first step
 
@@ -24,7 +26,7 @@ def test_the_run_starts_at_0_with_the_files_agent_and_settings(script, name, tra
     new = start_from(script, trained(script) / name, "--seed", 5, "--gamma", 0.5, *AT_ONCE)
     assert new["step"] == new["episodes"] == 0 and same(new["model"], old["model"])
     changed = {key for key, value in old["config"].items() if new["config"][key] != value}
-    ours = {"init_from", "schedule_start", "run_dir", "max_minutes", "seed", "gamma"}
+    ours = {"init_from", "schedule_start", "lr_ramp", "run_dir", "max_minutes", "seed", "gamma"}
     assert ours - {"schedule_start"} <= changed <= ours | {"critic_warmup", "processes"}
     for target, source in (
         ("target", "model"),
@@ -95,11 +97,11 @@ def test_a_new_critic_starts_from_the_actors_encoder_and_sees_random_actions(tra
 
 @pytest.mark.parametrize(("env", "kept"), [("ALE/Pong-v5", True), ("SpaceInvaders", False)])
 def test_the_mean_frame_comes_along_only_to_the_same_game(env, kept, capsys):
-    old = load(".", ROOT / "pretrained" / "ddqn_atari.pt")["model"]
+    old = load_checkpoint(ROOT / "pretrained" / "ddqn_atari.pt")["model"]
     new = start_from("ddqn_atari", ROOT / "pretrained" / "ddqn_atari.pt", "--env", env, *AT_ONCE)
-    assert torch.equal(new["model"]["mean_frame"], old["mean_frame"]) == kept
+    assert torch.equal(new["model"]["normalizer.mean_frame"], old["normalizer.mean_frame"]) == kept
     assert torch.equal(new["model"]["head.weight"], old["head.weight"])
-    assert same(new["online"], new["model"]) and new["model"]["mean_frame"].any()
+    assert same(new["online"], new["model"]) and new["model"]["normalizer.mean_frame"].any()
     assert ("mean frame is new" in capsys.readouterr().err) != kept
 
 
@@ -153,8 +155,15 @@ def test_another_preset_also_replaces_what_an_older_preset_had_chosen(script, na
     assert (args.env, args.seed) == (saved["env"], saved["seed"])
 
 
+def test_another_optimiser_gets_its_own_beta2_unless_the_file_had_chosen_one(catch):
+    parse = importlib.import_module("ddqn_atari").parse_args
+    for folder, flags, beta2 in ("a", [], 0.95), ("b", ["--beta2", 0.5], 0.5):
+        train("ddqn_atari", folder, *flags)
+        assert parse(f"--init-from {folder}/latest.pt --optimizer rmsprop".split()).beta2 == beta2
+
+
 def test_a_pretrained_agent_still_plays_well_after_a_short_run(capsys):
     file = ROOT / "pretrained" / "a3c_continuous.pt"
     saved = start_from("a3c_continuous", file, "--total-steps", 8000, "--processes", 1)
-    assert not same(saved["model"], load(".", file)["model"])
+    assert not torch.equal(saved["model"]["mean.weight"], load(".", file)["model"]["mean.weight"])
     assert scores("a3c_continuous", "new/latest.pt", capsys)["mean"] > -300

@@ -8,7 +8,6 @@ import shutil
 import sys
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import cv2
 import gymnasium as gym
@@ -20,6 +19,7 @@ from forked import python
 from helpers import (
     A3C,
     ATARI,
+    FORMAT_1,
     GYM,
     ROOT,
     SCRIPTS,
@@ -38,19 +38,20 @@ from helpers import (
 from PIL import Image
 from toy_envs import Counter, Toy
 
+from common.harness.policy import play_episodes
+from common.step import seed_for
+
 every_script = pytest.mark.parametrize("script", SCRIPTS)
 gym_scripts = pytest.mark.parametrize("script", GYM)
-FIXTURES = ROOT / "tests" / "fixtures" / "format-1"
 
 
 @every_script
-def test_help_groups_flags_shows_defaults_and_ends_with_examples(script, capsys):
+def test_every_setting_has_one_name_in_its_flag_in_args_and_in_config_json(script, trained, capsys):
     assert main(script, "--help") == 0
-    text = capsys.readouterr().out
-    gamma = importlib.import_module(script).parse_args([]).gamma
-    assert re.search(rf"--gamma [^-]*(--discount[^-]*)?default: {gamma}", " ".join(text.split()))
-    assert len(re.findall(r"(?m)^\w.*:$", text)) > 4
-    assert text.splitlines()[-1].split()[:2] == ["python", f"{script}.py"]
+    flags = set(re.findall(r"(?m)^  --([\w-]+)", capsys.readouterr().out))
+    names = vars(importlib.import_module(script).parse_args([])).keys() - {"script"}
+    assert {flag.replace("-", "_") for flag in flags} == names
+    assert names < json.loads((trained(script) / "config.json").read_text()).keys()
 
 
 @every_script
@@ -77,7 +78,7 @@ def test_the_run_folder(script, trained):
     assert all(rows(folder / "progress.csv")[-1].values())
     assert column(folder / "eval.csv", "step") == [40, 80]
     latest, best = load(folder), load(folder, "best.pt")
-    assert (latest["format"], latest["script"], latest["step"]) == (1, script, 96)
+    assert (latest["format"], latest["script"], latest["step"]) == (2, script, 96)
     assert latest["episodes"] == len(rows(folder / "monitor.csv")) > 0
     assert best.keys() == {"format", "script", "config", "step", "spaces", "model", "score"}
     assert best["score"] == pytest.approx(max(column(folder / "eval.csv", "mean")))
@@ -97,19 +98,16 @@ def test_a_seed_repeats_with_evaluation_on_or_off_from_a_notebook(
 
 
 @every_script
-def test_best_pt_is_the_agent_that_earned_its_score(script, trained, catch):
+def test_best_pt_is_the_agent_that_earned_its_score(script, trained, catch, monkeypatch):
     module, best = importlib.import_module(script), trained(script) / "best.pt"
-    args, policy = (
-        module.parse_args(["--eval", str(best), "--eval-episodes", "2"]),
-        module.load_policy(best),
-    )
-    network = policy.actor if script == "rdpg" else policy.network
-    env, seeds = module.build_envs(args, training=False), []
-    env.reset = lambda seed, real=env.reset: seeds.append(seed) or real(seed)
-    as_in_training = module.evaluate(network, env, args, SimpleNamespace(interrupted=False))
+    args, seed = module.parse_args(["--eval", str(best)]), seed_for(0, "validation")
+    policy, env = module.load_policy(best), module.build_envs(args, training=False)
+    as_in_training = play_episodes(module.Policy(policy.network, env.spaces, seed), env, 2, seed)
     assert np.mean([episode.score for episode in as_in_training]) == load(".", best)["score"]
-    module.evaluate(network, env, args)
-    assert len(set(seeds)) == 2, "--eval does not replay the episodes that chose it"
+    seeds = []
+    monkeypatch.setattr(type(env), "reset", lambda _, seed: seeds.append(seed) or sys.exit())
+    main(script, "--eval", best)
+    assert seeds and seed not in seeds, "--eval does not replay the episodes that chose it"
 
 
 @every_script
@@ -141,7 +139,7 @@ def test_evaluation_starts_each_episode_with_a_fresh_memory(script):
     batch, seen = module.build_envs(args, lambda: env, training=False), []
     network = module.build_agent(args, batch, seed=0)[0]
     network.register_forward_hook(lambda _, __, output: seen.append(output[0].tolist()))
-    module.evaluate(network, batch, args)
+    play_episodes(module.Policy(network, batch.spaces, 0), batch, 2, seed=0)
     assert seen[:3] == seen[3:] and seen[0] != seen[1]
 
 
@@ -300,7 +298,7 @@ def test_an_endless_environment_is_cut_and_says_so(script, capsys, monkeypatch):
 
 @pytest.mark.parametrize("script", ["ddqn_atari", "a3c_discrete", "rdpg"])
 def test_videos_show_the_episodes_that_were_scored(script, capsys):
-    play = script, FIXTURES / f"{script}.pt", capsys, "--eval-episodes", 1, "--max-episode-steps", 6
+    play = script, FORMAT_1 / f"{script}.pt", capsys, "--eval-episodes", 1, "--max-episode-steps", 6
     plain = scores(*play)
     assert scores(*play, "--video", "é.mp4") == scores(*play, "--video", "a.gif") == plain
     video = cv2.VideoCapture("é.mp4")
@@ -311,8 +309,8 @@ def test_videos_show_the_episodes_that_were_scored(script, capsys):
 
 
 def test_a_long_evaluation_shows_its_progress_and_keeps_the_scores_apart(capsys, monkeypatch):
-    monkeypatch.setattr("common.harness.evaluation.SECONDS_BETWEEN_NOTES", -1)
-    flags = "--eval", FIXTURES / "rdpg.pt", "--eval-episodes", 2, "--max-episode-steps", 3
+    monkeypatch.setattr("common.harness.policy.SECONDS_BETWEEN_NOTES", -1)
+    flags = "--eval", FORMAT_1 / "rdpg.pt", "--eval-episodes", 2, "--max-episode-steps", 3
     assert main("rdpg", *flags) == 0
     out, err = capsys.readouterr()
     assert "1 of 2 episodes, 4 steps" in err and json.loads(out)["episodes"] == 2

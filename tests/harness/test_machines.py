@@ -3,9 +3,6 @@
 import ctypes
 import errno
 import os
-import platform
-import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,7 +12,7 @@ from forked import python
 from helpers import A3C, ROOT, SCRIPTS, main, tiny, train
 
 from common import machine
-from tools import bundle
+from common.harness import workers
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux")
 
@@ -29,7 +26,7 @@ ABSURD = [
     ("rdpg", "--trajectory-length 1e30", "1,000,000"),
     ("a3c_continuous", "--max-episode-steps 1e30", "1,000,000,000,000"),
     ("a3c_continuous", "--processes 500", "GB"),
-    ("a2c_atari", "--num-envs 4000 --num-steps 10000", "1,000,000"),
+    ("a2c_atari", "--num-envs 4000 --num-steps 10000", "GB"),
     ("a2c_atari", "--num-steps 90000", "GB"),
     ("a2c_atari", "--num-envs 4096 --num-steps 200", "GB"),
     ("ddqn_atari", "--batch-size 100000 --network nature", "GB"),
@@ -70,40 +67,6 @@ def test_too_little_shared_memory_gets_a_line(script, monkeypatch, capsys):
     assert "/dev/shm" in capsys.readouterr().err and not Path("runs").exists()
 
 
-@linux
-@pytest.mark.parametrize("script", [*SCRIPTS, "a bundle"])
-def test_ctrl_c_while_the_libraries_load_gets_a_line(script):
-    """Stand-ins for the libraries say when they have begun to load, and never end."""
-    for library in "torch", "numpy", "gymnasium":
-        Path(f"{library}.py").write_text(
-            "import time\nprint('loading', flush=True)\ntime.sleep(60)"
-        )
-    file = ROOT / f"{script}.py"
-    if script not in SCRIPTS:
-        file = "mine.py"
-        assert bundle.main(["rdpg", "-o", file]) == 0
-    with subprocess.Popen(
-        [sys.executable, file],
-        env=os.environ | {"PYTHONPATH": os.getcwd()},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
-        assert process.stdout.readline() == "loading\n"
-        process.send_signal(signal.SIGINT)
-        _, err = process.communicate(timeout=30)
-    assert process.returncode == 130 and len(err.splitlines()) == 1
-
-
-def test_importing_a_script_leaves_ctrl_c_alone():
-    program = (
-        "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\nimport rdpg\n"
-    )
-    Path("mine.py").write_text(f"{program}print(signal.getsignal(signal.SIGINT).__name__)")
-    assert python("mine.py", path=[ROOT]).out == "default_int_handler\n"
-
-
 def test_ctrl_c_before_the_folder_is_made_gets_a_line(monkeypatch, capsys):
     def interrupted(*_):
         raise KeyboardInterrupt
@@ -136,7 +99,6 @@ def test_tuning_malloc_never_stops_a_run(error, monkeypatch):
     def refuse(*_):
         raise error
 
-    monkeypatch.setattr(platform, "libc_ver", refuse)
     monkeypatch.setattr(ctypes, "CDLL", refuse)
     assert train("rdpg", "run", "--total-steps", 8)["step"] == 8
 
@@ -150,3 +112,12 @@ def test_a_cpu_quota_under_cgroup_v1_counts(quota, cores, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.delenv("SLURM_CPUS_PER_TASK", raising=False)
     assert machine.cpu_count() == cores
+
+
+def test_more_workers_than_windows_can_wait_on_are_all_heard(monkeypatch):
+    def wait(pipes, timeout):
+        assert len(pipes) <= 63
+        return [pipe for pipe in pipes if pipe % 50 == 0]
+
+    monkeypatch.setattr("multiprocessing.connection.wait", wait)
+    assert workers.with_news(list(range(200))) == [0, 50, 100, 150]

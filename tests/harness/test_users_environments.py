@@ -18,9 +18,9 @@ from helpers import A3C, GYM, ROOT, SCRIPTS, column, load, main, same, scores, t
 from PIL import Image
 from quirky_envs import PICTURES, Quirky
 
-from common.envs import to_bounds
 from common.harness import watchdog, workers
 from common.harness.viewer import print_scores
+from common.spaces import Spaces
 from common.step import Episode
 
 gym_scripts = pytest.mark.parametrize("script", GYM)
@@ -66,8 +66,8 @@ def test_global_generators_give_one_result_a_seed_with_evaluation_on_or_off(scri
     [(3.4e38, "float32"), (1.7e308, "float64"), (1e20, "float32"), (2**31 - 1, "int32")],
 )
 def test_a_huge_bound_is_no_bound(bound, dtype):
-    spaces = {"low": [-bound, 0, 0], "high": [bound, bound, 1000], "dtype": dtype}
-    assert to_bounds(np.float32([[3, -1, 0]]), spaces).tolist() == [[3, 0, 500]]
+    spaces = Spaces([1], 3, low=[-bound, 0, 0], high=[bound, bound, 1000], dtype=dtype)
+    assert spaces.env_actions(np.float32([[3, -1, 0]])).tolist() == [[3, 0, 500]]
 
 
 def test_huge_bounds_train_in_a3c_and_are_refused_by_rdpg(fails):
@@ -295,7 +295,7 @@ def test_an_environment_gets_its_own_common(script, file, monkeypatch):
         f"gym.register('Own{script}-v0', Own)\n"
     )
     saved = train(script, "run", "--env", f"own_{script}:Own{script}-v0")
-    assert set(saved["recent_returns"]) == {35} and sys.modules["common"].keep_old_imports
+    assert set(saved["recent_returns"]) == {35} and sys.modules["common"].harness
 
 
 def test_a_common_that_cannot_be_reached_is_named_with_the_way_out(fails, monkeypatch):

@@ -13,6 +13,7 @@ from tools import bundle
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = [ROOT / f"{script}.py" for script in SCRIPTS] + sorted(ROOT.glob("tools/**/*.py"))
+SOURCES += sorted(ROOT.glob("benchmarks/*.py"))
 
 
 def read(path):

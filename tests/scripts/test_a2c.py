@@ -7,6 +7,12 @@ from helpers import column, load, main, scores, tiny, train
 from torch import tensor
 
 import a2c_atari as a2c
+from common.spaces import Spaces
+
+
+def actor_critic(name):
+    size = a2c.NETWORKS[name][1]
+    return a2c.ActorCritic(Spaces([4, size, size], 3), a2c.parse_args(["--network", name]))
 
 
 def rollout_of(network, *flags, steps=12):
@@ -34,7 +40,7 @@ def test_a_truncated_episodes_return_bootstraps_from_its_cut_value():
 
 
 def test_a_rollout_has_no_false_transition_and_ends_returns_at_a_lost_life(scripted):
-    rollout = rollout_of(a2c.ActorCritic(3, "small"))
+    rollout = rollout_of(actor_critic("small"))
     assert (rollout.rewards == 1).all()
     assert rollout.masks[:, 0].tolist() == [1, 1, 0, 1, 1, 0] * 2
     assert not rollout.cut_values.any()
@@ -45,6 +51,7 @@ def test_a_time_limit_bootstraps_from_the_last_frames(scripted):
         depth = frames.flatten(2).any(dim=2).sum(dim=1)
         return torch.zeros(len(frames), 3), 10.0 * (depth == 3)
 
+    network.normalizer = actor_critic("small").normalizer
     _, _, _, *rest = rollout_of(network, "--max-episode-steps", "2", steps=4)
     assert a2c.n_step_returns(*rest, 0.5)[:, 0].tolist() == [4, 6, 4, 6]
 
@@ -105,20 +112,20 @@ def test_the_entropy_bonus_falls_with_the_step():
 
 
 def test_the_classic_network_starts_orthogonal():
-    weight = a2c.ActorCritic(4).trunk[2].weight.flatten(1)
+    weight = actor_critic("nature").trunk[2].weight.flatten(1)
     assert torch.allclose(weight @ weight.T, 2 * torch.eye(64), atol=1e-4)
 
 
 @pytest.mark.parametrize("num_steps", [1, 5])
 def test_one_environment_trains(catch, num_steps):
-    assert a2c.ActorCritic(3, "small")(torch.zeros(1, 4, 42, 42))[1].shape == (1,)
+    assert actor_critic("small")(torch.zeros(1, 4, 42, 42))[1].shape == (1,)
     assert train("a2c_atari", "run", "--num-envs", 1, "--num-steps", num_steps)["step"] >= 96
 
 
-def test_the_flags_that_its_users_already_type(catch):
-    flags = "--actor-loss-coefficient 1 --critic-loss-coefficient 0.25 --lr 1e-3 --alpha 0.9"
-    flags += " --entropy-loss-coefficient 0.02 --eps 1e-6 --max-grad-norm 1 --num_steps 3"
-    flags += " --gamma 0.9 --num-frames 72 --log-dir run --save-freq 3 --print-freq 2"
+def test_saving_and_printing_can_count_updates(catch):
+    flags = "--actor-loss-coefficient 1 --critic-loss-coefficient 0.25 --lr 1e-3 --beta2 0.9"
+    flags += " --entropy-loss-coefficient 0.02 --optimizer-eps 1e-6 --max-grad-norm 1 --num-steps 3"
+    flags += " --gamma 0.9 --total-steps 72 --run-dir run --save-freq 3 --print-freq 2"
     assert main("a2c_atari", *tiny("a2c_atari", *flags.split())) == 0
     assert sorted(path.name for path in Path("run").glob("update*")) == [
         "update-3.pt",

@@ -7,15 +7,16 @@ import multiprocessing
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box
 from helpers import column, load, scores, tiny, train
 from torch import tensor
 from toy_envs import Counter, Toy
 
 import a3c_continuous as continuous
 import a3c_discrete as discrete
-from common.envs import GymBatch
+from common.harness.policy import play_episodes
 from common.shared_adam import Adams, SharedAdam
+from common.spaces import Spaces
 
 both = pytest.mark.parametrize("script", [discrete, continuous], ids=["discrete", "continuous"])
 
@@ -26,20 +27,18 @@ def series(*values):
 
 def rollout_of(script, network, steps, **kwargs):
     """A rollout in a Counter, and that environment."""
-    args = script.parse_args(["--num-steps", str(steps)])
     env = Counter("discrete" if script is discrete else "box", **kwargs)
-    envs = GymBatch("Counter", 1, Discrete if script is discrete else Box, lambda: env)
+    envs = script.build_envs(script.parse_args(["--num-envs", "1"]), lambda: env)
     if script is discrete:
-        start = envs.reset(0), torch.zeros(1, 256), args, np.random.default_rng(0)
+        start = envs.reset(0), torch.zeros(1, 256), steps, np.random.default_rng(0)
     else:
         start = envs.reset(0), torch.zeros(2, 1, 128), steps
     return script.collect_rollout(network, envs, *start)[0], env
 
 
-def network_for(script, *flags):
-    if script is discrete:
-        return discrete.ActorCritic([1], 3)
-    return continuous.ActorCritic(1, 2, vars(continuous.parse_args(flags)))
+def network_for(script, *flags, observation=(1,)):
+    spaces = Spaces(list(observation), 3 if script is discrete else 2)
+    return script.ActorCritic(spaces, script.parse_args(flags))
 
 
 def learning(script, args, shared, make_env=None):
@@ -166,7 +165,8 @@ def test_discrete_loss_is_summed_over_time():
 
 @both
 def test_a_worker_copies_the_shared_weights_before_each_rollout(script):
-    args, shared = script.parse_args("--env Counter --num-envs 1".split()), network_for(script)
+    classic = "--preset", "classic"
+    args, shared = script.parse_args(classic), network_for(script, *classic)
     env = Counter("discrete" if script is discrete else "box")
     reports = learning(script, args, shared, lambda: env)
     first = next(reports).losses["entropy"]
@@ -192,8 +192,8 @@ def test_workers_are_spawned_with_one_thread(monkeypatch):
 @pytest.mark.parametrize(("flags", "masks"), [("", "111110"), ("--life-ends-return", "110110")])
 def test_atari_rewards_are_clipped_and_lives_end_returns_on_request(scripted, flags, masks):
     args = discrete.parse_args(f"--num-steps 6 {flags}".split())
-    games, network = discrete.build_envs(args), discrete.ActorCritic([1, 80, 80], 3)
-    start = games.reset(0), torch.zeros(1, 256), args, np.random.default_rng(0)
+    games, network = discrete.build_envs(args), network_for(discrete, observation=[1, 80, 80])
+    start = games.reset(0), torch.zeros(1, 256), args.num_steps, np.random.default_rng(0)
     rollout, _, _, episodes = discrete.collect_rollout(network, games, *start)
     assert (rollout.rewards == 1).all() and episodes[0].score == 30
     assert rollout.masks.flatten().tolist() == [int(digit) for digit in masks]
@@ -204,21 +204,21 @@ def test_a_life_lost_at_the_time_limit_is_terminal_only_if_lives_end_returns(
     scripted, flags, value
 ):
     args = discrete.parse_args(f"--num-steps 3 --max-episode-steps 3 {flags}".split())
-    games, network = discrete.build_envs(args), discrete.ActorCritic([1, 80, 80], 3)
+    games, network = discrete.build_envs(args), network_for(discrete, observation=[1, 80, 80])
     network.critic.weight.data.zero_()
     network.critic.bias.data.fill_(10)
-    start = games.reset(0), torch.zeros(1, 256), args, np.random.default_rng(0)
+    start = games.reset(0), torch.zeros(1, 256), args.num_steps, np.random.default_rng(0)
     rollout, *_ = discrete.collect_rollout(network, games, *start)
     assert rollout.cut_values.flatten().tolist() == [0, 0, value] and not rollout.masks[2]
 
 
 def test_a_worker_learns_catch_from_pixels(catch):
     args = discrete.parse_args("--env Pong --preset fast --num-steps 2 --gamma 0.9".split())
-    shared = discrete.ActorCritic([4, 42, 42], 3, "motion")
-    shared.mean_frame.fill_(40)
+    shared = network_for(discrete, "--preset", "fast", observation=[4, 42, 42])
+    shared.normalizer.mean_frame.fill_(40)
     assert sum(r.steps for r in itertools.islice(learning(discrete, args, shared), 500)) == 16_000
-    args.eval_episodes = 50
-    played = discrete.evaluate(shared, discrete.build_envs(args, training=False), args)
+    game = discrete.build_envs(args, training=False)
+    played = play_episodes(discrete.Policy(shared, game.spaces, 0), game, 50, seed=0)
     assert np.mean([episode.score for episode in played]) >= 9
 
 
@@ -323,7 +323,7 @@ def test_only_the_classic_preset_clips_rewards(monkeypatch, flags, reward):
     seen, real = [], continuous.a3c_loss
     monkeypatch.setattr(continuous, "a3c_loss", lambda r, args: seen.append(r) or real(r, args))
     args = continuous.parse_args(flags.split())
-    shared = continuous.ActorCritic(3, 2, vars(args))
+    shared = continuous.ActorCritic(Spaces([3], 2), args)
     next(learning(continuous, args, shared, Toy))
     assert (seen[0].rewards == reward).all()
 
@@ -345,10 +345,10 @@ def test_rewards_are_scaled_by_the_spread_of_returns_within_episodes():
 
 def test_normalisers_are_shared_saved_and_frozen_in_evaluation(trained):
     saved = load(trained("a3c_continuous"))["model"]
-    assert saved["observation_moments.count"] == saved["return_moments.count"] == 96
+    assert saved["normalizer.count"] == saved["return_moments.count"] == 96
     policy = continuous.load_policy(trained("a3c_continuous") / "latest.pt")
-    moments, first = policy.network.observation_moments, policy.act([1, 0, 2])
-    assert torch.equal(moments.mean, saved["observation_moments.mean"]) and moments.count == 96
+    moments, first = policy.network.normalizer, policy.act([1, 0, 2])
+    assert torch.equal(moments.mean, saved["normalizer.mean"]) and moments.count == 96
     moments.mean += 1
     policy.reset()
     assert policy.act([2, 1, 3]) == pytest.approx(first, abs=1e-6)

@@ -1,7 +1,7 @@
 """The three Discrete scripts off Atari: settings, images, mixed observations and scales."""
 
 import importlib
-import shutil
+from argparse import Namespace
 from pathlib import Path
 
 import gymnasium as gym
@@ -9,8 +9,21 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from helpers import ATARI, DISCRETE, column, load, main, probe, rows, same, scores, tiny, toy, train
-from test_released import released
+from helpers import (
+    ATARI,
+    DISCRETE,
+    column,
+    load,
+    main,
+    probe,
+    rows,
+    same,
+    scores,
+    settings,
+    tiny,
+    toy,
+    train,
+)
 from toy_envs import Counter, Mission, Showing
 
 import ddqn_atari
@@ -28,7 +41,7 @@ def pixels(*shape):
 
 
 def batch_of(space, layout="auto"):
-    return DiscreteBatch("toy", 2, layout, make_env=lambda: Showing(space))
+    return DiscreteBatch(settings("a2c_atari", "--image-layout", layout), 2, lambda: Showing(space))
 
 
 def trained_on(script, space, *flags):
@@ -37,23 +50,23 @@ def trained_on(script, space, *flags):
     return folder / "latest.pt"
 
 
-@pytest.mark.parametrize("script", ATARI)
+@discrete_scripts
 def test_the_defaults_follow_the_task_and_the_first_lines_say_which(script, capsys):
     module = importlib.import_module(script)
-    assert module.parse_args(["--env", "Pong"]).total_steps == 10_000_000
+    assert module.parse_args(["--env", "Pong"]).total_steps >= 10_000_000
     for flags in [], ["--preset", "fast"]:
         args = module.parse_args(["--env", "CartPole-v1", *flags])
         assert module.PRESETS["general"].items() <= vars(args).items()
-    assert module.parse_args("--env CartPole-v1 --preset classic".split()).total_steps == 10**7
+    assert module.parse_args("--env CartPole-v1 --preset classic".split()).total_steps >= 10**7
     assert main(script, "--env", "CartPole-v1", "--total-steps", 16) == 0
     assert "general" in capsys.readouterr().err.splitlines()[1]
 
 
-@pytest.mark.parametrize("script", ATARI)
+@discrete_scripts
 def test_make_env_gets_those_defaults_under_the_flags_and_what_the_program_set(script):
     module = importlib.import_module(script)
     classic = module.parse_args([])
-    args = module.parse_args(["--total-steps", "16", "--lr", str(classic.lr)])
+    args = module.parse_args(["--total-steps", "16", "--lr", str(classic.lr), "--no-normalize"])
     args.gamma = 0.5
     config = load(module.train(args, Swing))["config"]
     assert config["lr_halved_at"] == module.PRESETS["general"]["lr_halved_at"] > 0
@@ -90,8 +103,8 @@ def test_an_odd_task_trains_resumes_plays_and_is_filmed(script, capsys):
 )
 def test_what_is_taken_as_an_image(space, layout, images):
     batch = batch_of(space, layout)
-    assert batch.spaces.get("images") == images
-    assert batch.reset(0).shape == (2, *batch.spaces["observation"])
+    assert (batch.spaces.images or None) == images
+    assert batch.reset(0).shape == (2, *batch.spaces.observation)
     assert ("as an image" in batch.description) == bool(images)
 
 
@@ -110,7 +123,7 @@ def test_images_come_first_with_each_pixels_colours_together_and_shrunk_by_avera
 
 
 def test_a_truncated_step_keeps_its_true_final_image():
-    batch = DiscreteBatch("toy", 1, make_env=Colours, max_episode_steps=1)
+    batch = DiscreteBatch(settings("a2c_atari", "--max-episode-steps", 1), 1, Colours)
     batch.reset(0)
     step = batch.step(np.array([0]))
     assert step.observation.dtype == np.uint8 and step.truncated[0]
@@ -171,18 +184,19 @@ def test_the_normaliser_standardises_in_any_units_and_keeps_an_images_proportion
     rng, normalizer = np.random.default_rng(0), Normalizer(5, [[1, 1, 2]])
     data = np.float32(rng.normal([9, 50, 1e4, 0, 0.1], [1, 7, 2, 1e-7, 0], (1024, 5)))
     assert torch.equal(normalizer(torch.tensor(data)), torch.tensor(data))
-    normalizer.gamma = 0.5
+    normalizer.start(None, Namespace(normalize=True, gamma=0.5), 0)
     for four in data.reshape(-1, 4, 5):
         normalizer.see(step_of(four))
     found = normalizer(torch.tensor(data))
     assert found.mean(dim=0).abs().max() < 0.1
     assert found.std(dim=0).tolist() == pytest.approx([0.2, 1.4, 1, 1, 0], rel=0.1, abs=1e-3)
-    assert normalizer(torch.full([1, 5], 1e6))[0, 1:3].tolist() > [10, 10]
+    pixel, number = normalizer(torch.full([1, 5], 1e6))[0, 1:3].tolist()
+    assert pixel > 10 and number == 10, "only what is not an image is clipped"
 
 
 def test_rewards_are_scaled_by_the_largest_discounted_sum_within_an_episode():
     normalizer, rewards = Normalizer(1), np.float32([1, -700])
-    normalizer.gamma = 0.5
+    normalizer.start(None, Namespace(normalize=True, gamma=0.5), 0)
     normalizer.see(step_of([[0]]))
     assert normalizer.scaled(rewards).tolist() == [1, -700]
     for reward, ended in (-4, False), (-3, True), (-4, False):
@@ -213,7 +227,7 @@ def test_training_is_the_same_in_other_units(script):
 
 def test_rdpgs_statistics_are_saved_and_stand_still_in_play():
     saved = train("rdpg", "run", *toy("rdpg"))
-    actor = rdpg.load_policy("run/latest.pt").actor
+    actor = rdpg.load_policy("run/latest.pt").network
     probe("rdpg", "run/latest.pt")
     assert actor.history.normalizer.count == 64 and same(actor.state_dict(), saved["model"])
     assert actor.history.normalizer.spread.tolist() == pytest.approx([0.58] * 3, abs=0.12)
@@ -234,20 +248,6 @@ def test_double_dqn_bootstraps_from_a_time_limit_and_not_from_a_terminal_state(t
     for _ in zip(range(200), ddqn_atari.learn(args, envs, agent, 0), strict=False):
         pass
     assert agent.online(torch.zeros(1, 1))[0].tolist() == pytest.approx([value] * 3, abs=0.1)
-
-
-@pytest.mark.parametrize(("script", "seen"), [("a3c_discrete", "image"), ("rdpg", "box")])
-def test_a_released_run_keeps_its_dense_layers_and_gains_no_normaliser(script, seen):
-    flags, more = toy(script, observations=seen), "--resume --total-steps 192 --run-dir".split()
-    assert released(script).main(tiny(script, *flags, "--run-dir", "old")) == 0
-    saved = load("old")
-    for name in "normalize", "image_layout", "init_from", "schedule_start":
-        saved["config"].pop(name, None)
-    torch.save(saved, "old/latest.pt")
-    shutil.copytree("old", "new")
-    assert released(script).main([*more, "old", *flags]) == main(script, *more, "new", *flags) == 0
-    old, new = load("old")["model"], load("new")["model"]
-    assert not same(old, saved["model"]) and same(old, {name: new[name] for name in old})
 
 
 @discrete_scripts

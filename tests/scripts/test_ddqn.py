@@ -6,6 +6,7 @@ from torch import nn, tensor
 
 import ddqn_atari as ddqn
 from common.frame_replay import Transitions
+from common.spaces import Spaces
 
 
 class Table(nn.Module):
@@ -13,7 +14,7 @@ class Table(nn.Module):
 
     def __init__(self, values):
         super().__init__()
-        self.q, self.mean_frame = nn.Parameter(tensor(values)), torch.zeros(())
+        self.q = nn.Parameter(tensor(values))
 
     def forward(self, states):
         return self.q[states]
@@ -29,11 +30,9 @@ def test_the_online_network_chooses_and_the_target_values():
 def test_an_update_moves_only_the_actions_taken_by_the_huber_slope(double, y):
     online = Table([[1.0, 2], [2, 1], [0, y[0] - 0.5], [y[1] + 7, 0]])
     target = Table([[10.0, 3], [4, 8], [0, 0], [0, 0]])
-    arrays = [2, 3], [1, 0], np.ones((2, 1), "f"), [1, 1], [False, False], [0, 1]
-    batch = Transitions(*map(np.array, arrays))
-    logged = ddqn.update(
-        online, target, torch.optim.SGD(online.parameters(), 0), batch, 0.5, double
-    )
+    batch = Transitions(*map(tensor, ([2, 3], [1, 0], [[1.0], [1]], [1, 1], [False] * 2, [0, 1])))
+    agent = ddqn.Agent(online, online, target, torch.optim.SGD(online.parameters(), 0))
+    logged = ddqn.update(agent, batch, 0.5, double)
     assert logged["loss"] == pytest.approx((0.5 * 0.5**2 + (7 - 0.5)) / 2)
     assert online.q.grad.tolist() == [[0, 0], [0, 0], [0, -0.25], [0.5, 0]]
     assert target.q.grad is None
@@ -41,10 +40,10 @@ def test_an_update_moves_only_the_actions_taken_by_the_huber_slope(double, y):
 
 def test_each_update_steps_along_its_own_gradient():
     online, target = Table([[0.0, 0], [0, 0]]), Table([[0.0, 0], [0, 0]])
-    batch = Transitions(*map(np.array, ([0], [1], np.float32([[9]]), [1], [True], [1])))
+    batch = Transitions(*map(tensor, ([0], [1], [[9.0]], [1], [True], [1])))
     optimizer = torch.optim.SGD(online.parameters(), 0.25)
     for _ in range(2):
-        ddqn.update(online, target, optimizer, batch, 0.5)
+        ddqn.update(ddqn.Agent(online, online, target, optimizer), batch, 0.5, True)
     assert online.q.tolist() == [[0, 0.5], [0, 0]]
 
 
@@ -68,18 +67,29 @@ def test_n_step_returns_discount_by_the_steps_really_taken():
 def test_default_epsilon_schedule(step, epsilon):
     args = ddqn.parse_args([])
     falls = (args.eps_min, args.eps_decay_over), (args.eps_final, args.eps_final_over)
-    assert ddqn.epsilon_at(step, args.burnin, args.eps_initial, *falls) == pytest.approx(epsilon)
+    assert ddqn.epsilon_at(step, args.warmup, args.eps_initial, *falls) == pytest.approx(epsilon)
+
+
+def test_epsilon_is_1_in_the_warm_up_and_a_fall_of_no_steps_is_a_jump():
+    found = [ddqn.epsilon_at(step, 10, 0.5, (0.25, 0), (0.125, 10)) for step in (9, 10, 15, 99)]
+    assert found == [1, 0.25, 0.1875, 0.125]
+
+
+def q_network(actions, *flags):
+    args = ddqn.parse_args(flags or ["--preset", "fast"])
+    size = ddqn.NETWORKS[args.network][1]
+    return ddqn.QNetwork(Spaces([4, size, size], actions), args)
 
 
 def test_each_game_explores_by_itself():
-    network, frames = ddqn.QNetwork(4, "small", dueling=True), np.zeros((400, 4, 42, 42), np.uint8)
+    network, frames = q_network(4), np.zeros((400, 4, 42, 42), np.uint8)
     network.head.bias.data[1 + 2] = 5
     action = ddqn.epsilon_greedy(network, frames, 0.4, np.random.default_rng(0))
     assert np.bincount(action) / 400 == pytest.approx([0.1, 0.1, 0.7, 0.1], abs=0.06)
 
 
 def test_dueling_advantages_are_centred():
-    network = ddqn.QNetwork(3, "small", dueling=True)
+    network = q_network(3)
     network.head.weight.data.zero_()
     network.head.bias.data = tensor([10.0, 1, 2, 6])
     assert network(torch.zeros(1, 4, 42, 42, dtype=torch.uint8)).tolist() == [[8, 9, 13]]
@@ -87,16 +97,19 @@ def test_dueling_advantages_are_centred():
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_the_mean_frame_is_taken_from_each_of_the_four_frames(layout):
-    network, seen = ddqn.QNetwork(3, "tiny"), []
-    network.mean_frame.copy_(torch.arange(42.0 * 42).reshape(42, 42) % 200)
+    network, seen = q_network(3), []
+    network.normalizer.mean_frame.copy_(torch.arange(42.0 * 42).reshape(42, 42) % 200)
     network.trunk.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
     moving = torch.randint(50, (2, 4, 42, 42))
-    network((network.mean_frame + moving).byte().contiguous(memory_format=layout))
+    network((network.normalizer.mean_frame + moving).byte().contiguous(memory_format=layout))
     assert torch.equal(seen[0], moving / 16)
 
 
 def test_the_classic_network_is_the_papers():
-    assert sum(weight.numel() for weight in ddqn.QNetwork(4).parameters()) == 1_686_180
+    assert (
+        sum(weight.numel() for weight in q_network(4, "--preset", "classic").parameters())
+        == 1_686_180
+    )
 
 
 @pytest.mark.parametrize(
@@ -146,7 +159,7 @@ def test_the_default_rule_is_adam_and_flags_beat_its_settings():
     assert (args.lr, args.optimizer_eps) == (0.5, 0.25)
 
 
-@pytest.mark.parametrize("flag", ["--centered", "--momentum=0", "--alpha=0.9"])
+@pytest.mark.parametrize("flag", ["--centered", "--momentum=0"])
 def test_rmsprops_flags_are_refused_rather_than_ignored_under_adam(flag, capsys):
     assert main("ddqn_atari", flag, "--total-steps", 1) == 2
     assert "--optimizer rmsprop" in capsys.readouterr().err
@@ -157,9 +170,9 @@ def updates(monkeypatch):
     """Records the batches that training asks for, and makes each update add 1 to a weight."""
     calls = []
 
-    def update(online, target, optimizer, batch, *_):
-        calls.append((batch, target.head.bias[0].item()))
-        online.head.bias.data[0] += 1
+    def update(agent, batch, *_):
+        calls.append((batch, agent.target.head.bias[0].item()))
+        agent.online.head.bias.data[0] += 1
         return {"loss": 0.0}
 
     monkeypatch.setattr(ddqn, "update", update)
@@ -168,15 +181,15 @@ def updates(monkeypatch):
 
 @pytest.mark.parametrize("num_envs", [1, 7])
 def test_cadences_count_steps_over_all_games(catch, updates, num_envs):
-    flags = "--warmup 0 --n-step 1 --sync-every 501 --train-every 4 --total-steps 1610".split()
-    train("ddqn_atari", "run", *flags, "--num-envs", num_envs)
+    flags = "--warmup 0 --n-step 1 --target-tau 0 --sync-every 501 --train-every 4".split()
+    train("ddqn_atari", "run", *flags, "--total-steps", 1610, "--num-envs", num_envs)
     assert len(updates) == pytest.approx(1610 / 4, abs=5)
     copies = sorted({synced for _, synced in updates})  # the updates made before each copy
     assert np.diff(copies[1:]) == pytest.approx([501 / 4] * 2, abs=2)
 
 
 def test_a_soft_target_trails_the_online_network_and_is_the_agent_that_is_saved(catch, updates):
-    flags = "--target-tau 0.25 --sync-every 8 --warmup 0 --n-step 1 --train-every 4 --num-envs 4"
+    flags = "--target-tau 0.25 --warmup 0 --n-step 1 --train-every 4 --num-envs 4"
     saved = train("ddqn_atari", "run", *flags.split())
     assert [trailing for _, trailing in updates[:4]] == [0, 0.25, 0.6875, 1.265625]
     assert saved["online"]["head.bias"][0] == len(updates)
@@ -187,18 +200,16 @@ def test_a_soft_target_trails_the_online_network_and_is_the_agent_that_is_saved(
 
 
 @pytest.mark.parametrize("env", ["Pong", "CartPole-v1"])
-def test_sync_every_asks_for_hard_updates_under_a_preset_that_has_soft_ones(env):
-    def tau(flags):
-        return ddqn.parse_args(["--env", env, "--preset", "fast", *flags.split()]).target_tau
-
-    assert tau("") > 0
-    assert tau("--sync-every 500") == tau("--sync-every 500 --resume --run-dir new") == 0
-    assert tau("--target-tau 0.5 --sync-every 500") == 0.5
+def test_sync_every_is_refused_under_soft_updates_with_what_to_add(env):
+    flags = "--env", env, "--preset", "fast", "--sync-every", "500"
+    with pytest.raises(ValueError, match=r"--sync-every .* --target-tau 0"):
+        ddqn.parse_args(flags)
+    assert ddqn.parse_args([*flags, "--target-tau", "0"]).sync_every == 500
 
 
 def test_learning_sees_clipped_rewards_and_the_log_sees_raw_ones(scripted, updates):
     saved = train("ddqn_atari", "run", "--n-step", 1)
-    assert {reward for batch, _ in updates for reward in batch.rewards.flat} == {1}
+    assert {reward for batch, _ in updates for reward in batch.rewards.ravel().tolist()} == {1}
     assert set(saved["recent_returns"]) == {30}
 
 
@@ -212,6 +223,6 @@ def test_a_resumed_run_refills_its_memory_before_it_learns(catch):
 
 def test_the_real_loop_learns_catch(catch, capsys):
     flags = "--num-envs 8 --n-step 1 --warmup 200 --buffer-size 5000 --batch-size 32 --lr 1e-3"
-    flags += " --sync-every 200 --eps-decay-over 2000 --gamma 0.9 --total-steps 4000"
+    flags += " --target-tau 0 --sync-every 200 --eps-decay-over 2000 --gamma 0.9 --total-steps 4000"
     train("ddqn_atari", "run", *flags.split())
     assert scores("ddqn_atari", "run/latest.pt", capsys, "--eval-episodes", 50)["mean"] >= 9

@@ -1,59 +1,39 @@
 """What the three scripts that play Atari have in common under --preset fast."""
 
-import importlib
-
 import pytest
 import torch
 from helpers import SCRIPTS, column, load, same, train
 
 import a2c_atari
-import a3c_discrete
-import ddqn_atari
+from common.encoder import MotionConv
+from common.schedules import inverse_time_decay
 
 each = pytest.mark.parametrize("script", SCRIPTS[:3])
 
 
-@each
-def test_what_stands_still_is_seen_at_a_fifth_and_what_moves_in_full(script):
-    conv = importlib.import_module(script).MotionConv(4, 1, 1, stride=2)
+def test_what_stands_still_is_seen_at_a_fifth_and_what_moves_in_full():
+    conv = MotionConv(4, 1, 1, stride=2)
     conv.weight.data, conv.bias.data = torch.tensor([1.0, 2, 3, 4]).view(1, 4, 1, 1), torch.ones(1)
     still, skipped, moving = [5.0, 5, 5, 5], [9.0, 9, 9, 9], [-5.0, 0, 0, 5]
     frames = torch.tensor([still, skipped, moving]).T.reshape(1, 4, 1, 3)
     assert conv(frames).flatten().tolist() == pytest.approx([50 / 5 + 1, 15 + 1])
 
 
-@each
 @pytest.mark.parametrize(
     "options",
     [{"padding": 1}, {"padding": 2, "padding_mode": "reflect"}, {"dilation": 2}, {"groups": 2}],
     ids=str,
 )
-def test_motion_conv_obeys_conv2ds_arguments(script, options):
-    motion = importlib.import_module(script).MotionConv(4, 2, 3, **options)
+def test_motion_conv_obeys_conv2ds_arguments(options):
+    motion = MotionConv(4, 2, 3, **options)
     plain, frames = torch.nn.Conv2d(4, 2, 3, **options), torch.randn(2, 4, 7, 7)
     plain.load_state_dict(motion.state_dict())
     torch.testing.assert_close(motion(frames), plain(frames - 0.8 * frames.mean(1, keepdim=True)))
 
 
-def test_a2cs_motion_network_is_its_small_one_with_still_things_dimmed():
-    small, motion = (a2c_atari.ActorCritic(3, name) for name in ("small", "motion"))
-    motion.load_state_dict(small.state_dict())
-    still = torch.randint(50, (2, 1, 42, 42), dtype=torch.uint8).repeat(1, 4, 1, 1)
-    torch.testing.assert_close(motion(5 * still), small(still), atol=1e-4, rtol=0)
-
-
-def test_a_spot_counts_once_in_its_row_and_once_in_its_column():
-    maps = torch.zeros(2, 2, 3, 4)
-    maps[1, 0, 2, 1], maps[1, 0, 2, 3], maps[1, 1, 0, 1] = 1, 10, 100
-    sums = ddqn_atari.RowAndColumnSums()(maps)
-    rows, columns = [0, 100, 0, 0, 11, 0], [0, 0, 1, 100, 0, 0, 10, 0]
-    assert sums.tolist() == [[0] * 14, rows + columns]
-
-
-def test_a_falling_value_goes_to_a_half_then_a_third():
-    for falling in ddqn_atari.falling, a2c_atari.falling, a3c_discrete.falling:
-        assert [falling(6, step, 50) for step in (0, 50, 100)] == [6, 3, 2]
-        assert falling(6, 100, 0) == 6
+def test_an_inverse_time_decay_goes_to_a_half_then_a_third():
+    assert [6 * inverse_time_decay(step, 50) for step in (0, 50, 100)] == [6, 3, 2]
+    assert inverse_time_decay(100, 0) == 1
 
 
 @pytest.mark.parametrize("script", ["a2c_atari", "a3c_discrete"])
@@ -77,23 +57,13 @@ def test_a2cs_entropy_bonus_falls_in_a_line_to_a_share_of_itself():
 
 
 def test_a2cs_training_follows_the_linear_decay_of_the_bonus(catch):
-    def weights(folder, over, floor):
-        flags = "--entropy-decay-over", over, "--entropy-floor", floor
+    def weights(folder, over, *floor):
+        flags = "--entropy-decay-over", over, *floor
         return train("a2c_atari", folder, *flags)["model"]
 
-    constant = weights("constant", 0, 0)
-    assert same(weights("no-lower", 1, 1), constant)
-    assert not same(weights("falling", 1, 0), constant)
-
-
-def test_an_a2c_run_from_before_the_linear_decay_keeps_its_bonus(catch):
-    train("a2c_atari", "run", "--entropy-halved-at", 200_000)
-    checkpoint = load("run")
-    del checkpoint["config"]["entropy_decay_over"], checkpoint["config"]["entropy_floor"]
-    torch.save(checkpoint, "run/latest.pt")
-    for flags in "--resume --run-dir run --preset fast", "--init-from run/latest.pt":
-        args = a2c_atari.parse_args(flags.split())
-        assert a2c_atari.entropy_weight_at(600_000, args) == 0.02 / 4
+    constant = weights("constant", 0)
+    assert same(weights("no-lower", 1, "--entropy-floor", 1), constant)
+    assert not same(weights("falling", 1, "--entropy-floor", 0), constant)
 
 
 @each
@@ -118,6 +88,6 @@ def test_annealing_multiplies_the_falling_learning_rate(script, catch):
 
 @each
 def test_the_mean_frame_is_measured_once_and_saved(script, catch):
-    first = train(script, "run", "--env", "Pong")["model"]["mean_frame"]
+    first = train(script, "run", "--env", "Pong")["model"]["normalizer.mean_frame"]
     train(script, "run", "--env", "Pong", "--resume", "--total-steps", 200)
-    assert first.any() and torch.equal(load("run")["model"]["mean_frame"], first)
+    assert first.any() and torch.equal(load("run")["model"]["normalizer.mean_frame"], first)

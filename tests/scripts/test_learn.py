@@ -90,7 +90,7 @@ def imports_of(path):
 def test_imports_run_from_scripts_to_harness_to_core():
     core = sorted(ROOT.glob("common/*.py"))
     for path in ROOT.glob("common/**/*.py"):
-        barred = ("tools", *SCRIPTS, *["common.harness"] * (path in core))
+        barred = ("tools", "benchmarks", *SCRIPTS, *["common.harness"] * (path in core))
         assert not [name for name in imports_of(path) if name.startswith(barred)], path
     program = "".join(f"import common.{path.stem}\n" for path in core if path.stem != "__init__")
     Path("probe.py").write_text(f"{program}import sys\nprint('common.harness' in sys.modules)")
@@ -101,10 +101,10 @@ def test_imports_run_from_scripts_to_harness_to_core():
 def test_a_value_that_is_logged_reaches_progress_csv(script, trained, catch, monkeypatch):
     """By `run.log` in `train`, and only from the middle of a resumed run on."""
     module = importlib.import_module(script)
-    follow = module.harness.Run.follow
+    follow = module.Run.follow
 
-    def logging_too(run, *args):
-        for report in follow(run, *args):
+    def logging_too(run, *args, **options):
+        for report in follow(run, *args, **options):
             if run.step > 128:
                 run.log(**{"mine, new": torch.tensor(2.5, requires_grad=True)})
             yield report
@@ -112,7 +112,7 @@ def test_a_value_that_is_logged_reaches_progress_csv(script, trained, catch, mon
 
     train(script, "run")
     before = rows("run/progress.csv")
-    monkeypatch.setattr(module.harness.Run, "follow", logging_too)
+    monkeypatch.setattr(module.Run, "follow", logging_too)
     train(script, "run", "--resume", "--total-steps", 160)
     train(script, "run", "--resume", "--total-steps", 168)
     after = rows("run/progress.csv")
@@ -153,31 +153,10 @@ def test_unused_and_frozen_weights_stay_as_they_are(script, catch, monkeypatch):
     assert still == list(itertools.islice(before, 3))
 
 
-THINGS = {  # one flag, and for each script that has the thing: its setting and older spellings
-    "--warmup": {"ddqn_atari": ("burnin", "--burnin"), "rdpg": ("warmup",)},
-    "--optimizer-eps": {
-        "ddqn_atari": ("optimizer_eps",),
-        "a2c_atari": ("eps", "--eps"),
-        **dict.fromkeys(A3C, ("optimizer_eps",)),
-    },
-    "--gae-lambda": dict.fromkeys(A3C, ("gae_lambda", "--tau")),
-    "--target-tau": {"rdpg": ("tau", "--tau")},
-}
-
-
-@pytest.mark.parametrize(("flag", "script"), [(f, s) for f in THINGS for s in THINGS[f]])
-def test_one_name_works_in_every_script_and_older_ones_still_do(flag, script):
-    setting, *older = THINGS[flag][script]
-    for spelling in flag, *older:
-        assert vars(importlib.import_module(script).parse_args([spelling, "1"]))[setting] == 1
-
-
 @pytest.mark.parametrize(
     ("script", "flags"),
     [
         *[(s, f"--optimizer {o} --beta2") for s in SCRIPTS[:2] for o in ("adam", "rmsprop")],
-        ("ddqn_atari", "--optimizer rmsprop --alpha"),
-        ("a2c_atari", "--alpha"),
         ("a3c_discrete", "--beta2"),
     ],
 )

@@ -8,14 +8,15 @@ from helpers import load, main, same, scores, tiny, train
 from toy_envs import Counter
 
 import rdpg
-from common.envs import to_bounds
 from common.episode_replay import Sequences
+from common.spaces import Spaces
 
-SPACES = {"observation": [3], "actions": 2, "low": [-1, -1], "high": [1, 1], "dtype": "float32"}
+SPACES = Spaces([3], 2, low=[-1, -1], high=[1, 1], dtype="float32")
+SMALL = rdpg.parse_args(["--lstm-size", "8"])
 
 
 def agent():
-    actor, critic = rdpg.Actor(3, 2, 8), rdpg.Critic(3, 2, 8)
+    actor, critic = rdpg.Actor(SPACES, SMALL), rdpg.Critic(SPACES, SMALL)
     optimizers = [torch.optim.SGD(network.parameters(), 0.5) for network in (actor, critic)]
     return [actor, critic, copy.deepcopy(actor), copy.deepcopy(critic), *optimizers]
 
@@ -32,7 +33,7 @@ def update(parts, sequences, *flags):
 
 
 def test_the_batched_unroll_equals_acting_step_by_step():
-    actor, observations = rdpg.Actor(3, 2, 8), torch.randn(6, 1, 3)
+    actor, observations = rdpg.Actor(SPACES, SMALL), torch.randn(6, 1, 3)
     policy = rdpg.Policy(actor, SPACES)
     for _ in range(2):
         policy.reset()
@@ -51,7 +52,7 @@ def test_q_depends_on_the_first_observation_and_on_no_other_candidate_action():
     observations, previous, candidates = (
         torch.randn(5, 1, n, requires_grad=True) for n in (3, 2, 2)
     )
-    rdpg.Critic(3, 2, 8)(observations, previous, candidates)[3].backward()
+    rdpg.Critic(SPACES, SMALL)(observations, previous, candidates)[3].backward()
     assert observations.grad.flatten(1).any(dim=1).tolist() == [1, 1, 1, 1, 0]
     assert candidates.grad.flatten(1).any(dim=1).tolist() == [0, 0, 0, 1, 0]
 
@@ -189,9 +190,9 @@ def test_targets_follow_softly():
 
 
 def test_plus_and_minus_one_are_the_bounds():
-    spaces = {"low": [0, -5], "high": [1, 20], "dtype": "float32"}
+    spaces = SPACES._replace(low=[0, -5], high=[1, 20])
     actions = np.float32([[-1, -1], [1, 1], [0, 0], [-3, 3]])
-    assert to_bounds(actions, spaces).tolist() == [[0, -5], [1, 20], [0.5, 7.5], [0, 20]]
+    assert spaces.env_actions(actions).tolist() == [[0, -5], [1, 20], [0.5, 7.5], [0, 20]]
 
 
 def test_noise_is_correlated_and_pulled_back_to_zero():
@@ -206,6 +207,13 @@ def test_noise_fades_after_the_warm_up():
     assert [rdpg.noise_scale_at(step, 10, 100, 0.2) for step in (0, 60, 999)] == [1, 0.5, 0.2]
 
 
+def test_the_actor_waits_for_the_critic_and_then_follows_it_warily():
+    flags = "--critic-lr 8 --actor-lr 6000 --warmup 10 --train-every 2 --no-anneal-lr"
+    args = rdpg.parse_args(f"{flags} --schedule-start 100 --lr-ramp 4 --critic-warmup 20".split())
+    found = [rdpg.learning_rates_at(step, args) for step in (111, 113, 129, 131, 133, 10**5)]
+    assert found == [pytest.approx(x) for x in [(2, 0), (4, 0), (8, 0), (8, 2), (8, 4), (8, 6000)]]
+
+
 def test_noise_and_memory_restart_with_each_episode(monkeypatch):
     monkeypatch.setattr(rdpg, "ornstein_uhlenbeck", lambda noise, *_: noise + 0.1)
     env, flags = Counter(), "--warmup 0 --train-every 999 --noise-floor 1 --total-steps 6"
@@ -218,6 +226,8 @@ def test_a_resumed_run_refills_its_memory_before_it_learns():
     first = train("rdpg", "run", "--warmup", 64)
     assert main("rdpg", "--resume", "--run-dir", "run", "--total-steps", 96 + 60) == 0
     assert same(first["model"], load("run")["model"])
+    assert main("rdpg", "--resume", "--run-dir", "run", "--total-steps", 260) == 0
+    assert not torch.equal(first["model"]["head.0.weight"], load("run")["model"]["head.0.weight"])
 
 
 @pytest.mark.parametrize(
@@ -245,7 +255,7 @@ def test_hide_velocity_removes_the_velocities_and_nothing_else(env_id, positions
         pytest.importorskip("mujoco")
     envs = rdpg.build_envs(rdpg.parse_args(["--env", env_id, "--hide-velocity"]))
     envs.reset(0)
-    seen = envs.step(np.float32([np.full(envs.spaces["actions"], 0.1)])).observation[0]
+    seen = envs.step(np.float32([np.full(envs.spaces.actions, 0.1)])).observation[0]
     env = envs.envs[0].unwrapped
     velocities = env.data.qvel if env_id.endswith("v5") else env.state[1:]
     assert len(seen) == positions == gym.spaces.flatdim(env.observation_space) - len(velocities)

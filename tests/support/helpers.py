@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
+FORMAT_1 = ROOT / "tests" / "fixtures" / "format-1"
 ATARI = ["ddqn_atari", "a2c_atari"]
 A3C = ["a3c_discrete", "a3c_continuous"]
 GYM = [*A3C, "rdpg"]
@@ -18,7 +19,7 @@ DISCRETE = SCRIPTS[:3]
 
 # Settings under which each script makes its first update within some 30 steps.
 TINY = {
-    "ddqn_atari": "--env Pong --preset fast --num-envs 4 --burnin 16 --buffer-size 200 "
+    "ddqn_atari": "--env Pong --preset fast --num-envs 4 --warmup 16 --buffer-size 200 "
     "--batch-size 4 --train-every 8 --n-step 2",
     "a2c_atari": "--env Pong --preset fast --num-envs 4 --num-steps 2",
     "a3c_discrete": "--env CartPole-v1 --preset fast --processes 1 --num-envs 2 --num-steps 4",
@@ -103,3 +104,7 @@ def example(using):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def settings(script, *flags):
+    return importlib.import_module(script).parse_args([str(word) for word in flags])

@@ -69,7 +69,17 @@ class Launched:
             os.killpg(self.pid, signal.SIGKILL)
         self.process.kill()
         self.process.join()
-        wait_for(lambda: not self.workers())  # a forked worker holds the folder's lock
+        wait_for(lambda: not self.has_open_files())  # a forked worker holds the folder's lock
+
+    def has_open_files(self):
+        """Whether any in its group has. A dying process loses its command line before its files."""
+        for folder in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if os.getpgid(int(folder.name)) == self.pid:
+                    state = (folder / "stat").read_text().rpartition(") ")[2][0]
+                    if state != "Z" or len(os.listdir(folder / "task")) > 1:
+                        return True
+        return False
 
     def until(self, condition):
         wait_for(lambda: condition() or not self.process.is_alive())

@@ -11,7 +11,6 @@ import pytest
 from fake_atari import Catch
 from forked import python
 from helpers import A3C, ATARI, ROOT, SCRIPTS, TINY, load, main, probe, same, scores, tiny, train
-from test_released import FIXTURES, NAMES, assert_offers
 
 from tools import bundle
 
@@ -128,7 +127,6 @@ def test_the_header_lists_what_the_file_imports(script, kind):
     block = re.search(r"(?s)\A# /// script\n(.*?)# ///\n", bundled(script, bool(kind)))[1]
     needs = {line.split(">=")[0] for line in tomllib.loads(block.replace("# ", ""))["dependencies"]}
     assert ("ale-py" in needs) == (script in SCRIPTS[:3]) and {"torch", "gymnasium"} < needs
-    assert ("scipy" in needs) == (script == "a3c_discrete")
     assert ("matplotlib" in needs) == (not kind)
 
 
@@ -143,16 +141,6 @@ def test_pasting_into_a_notebook_defines_things_and_starts_nothing(script, kind,
     assert callable(namespace["learn"]) and not any(capsys.readouterr()) and not [*Path().iterdir()]
 
 
-def test_a_released_script_bundles_and_pastes_too():
-    for script in "a2c_atari", "rdpg":
-        old = FIXTURES / "released" / f"{script}.py"
-        assert bundle.main([str(old), "-o", "mine.py", "--force"]) == 0
-        exec(Path("mine.py").read_text(), {"__name__": "__main__"})
-        python("mine.py", *tiny(script, "--run-dir", script, "--preset", "classic"))
-        assert load(script)["step"] == 96
-    assert bundle.main([str(old), "--bare", "-o", "other.py"]) == 2
-
-
 @every_script
 def test_a_full_bundle_trains_alone_beside_another_common(script):
     Path("common.py").write_text("raise SystemExit('the wrong common')")
@@ -165,17 +153,6 @@ def test_a_full_bundle_trains_alone_beside_another_common(script):
     assert ("class SharedAdam" in text) == (script in A3C)
 
 
-@every_script
-def test_a_full_bundle_offers_every_name_of_the_released_script(script):
-    """The installed package is made of these, so they are what its users import."""
-    write(script, bare=False)
-    spec = importlib.util.spec_from_file_location("mine", "mine.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    for line in NAMES:
-        if line.startswith(f"{script}:"):
-            assert_offers(module, line.split(":", 1)[1])
-
-
 @both_kinds
 def test_the_spin_count_is_set_before_torch_loads(kind):
     text = bundled("a2c_atari", bool(kind))
@@ -183,44 +160,32 @@ def test_the_spin_count_is_set_before_torch_loads(kind):
 
 
 IMPORTS = """
-import colorsys, common.ids
-import common.step
-import common.step as st
-from common import flags, step
-from common.step import seed_for as sf
-from common.cli import positive as moved  # a module of the last release
+import colorsys
 from os.path import *
+from common.step import LONGEST_EPISODE, Scoreboard, seed_for
+from common.shared_adam import (
+    Adams,
+)
 
-try:
-    from common.step import LONGEST_EPISODE as LIMIT
-except ImportError:
-    LIMIT = None
-
-AS_IT_LOADS = sf(1, "a"), LIMIT, flags.count("1e3"), basename("a/b")
+AS_IT_LOADS = LONGEST_EPISODE, count("1e3"), basename("a/b"), Adams()
 
 
-class Board(step.Scoreboard):
+class Board(Scoreboard):
     pass
 
 
 def learn(*args, whole=learn):
-    from common.step import (
-        Episode,
-    )
-
-    seeds = {st.seed_for(1, "a"), common.step.seed_for(1, "a"), AS_IT_LOADS[0]}
-    print(len(seeds), *AS_IT_LOADS[1:], Board(2).score, Episode(1, 2, 3).length, moved("4"))
-    print(common.ids.atari_game("Pong"), colorsys.ONE_THIRD > 0)
+    print(*AS_IT_LOADS, Board(2).score, seed_for(1) > 0, colorsys.ONE_THIRD > 0)
     return whole(*args)
 """
 
 
 @both_kinds
-def test_every_ordinary_form_of_import_gives_a_working_file(kind):
+def test_a_copy_that_uses_more_of_common_even_as_it_loads_gives_a_working_file(kind):
     copy = edited("rdpg", IMPORTS, encoding="utf-8-sig", newline="\r\n")  # as Notepad saves it
     assert bundle.main([copy, *kind, "-o", "mine.py"]) == 0
     out = python("mine.py", *brief("rdpg", "--total-steps", 20)).out
-    assert "1 27000 1000 b [0. 0.] 2 4.0\n('pong', 0.0) True" in out
+    assert "27000 1000 b [] [0. 0.] True True" in out
 
 
 @both_kinds
@@ -237,11 +202,16 @@ def test_an_import_at_the_top_is_kept_for_what_it_does_and_listed_in_the_header(
 @pytest.mark.parametrize(
     ("lines", "word"),
     [
-        ("from common.step import *", "import *"),
+        (
+            "from common.step import *\nseed_for(1)",
+            "from common.step import Envs, Report, seed_for",
+        ),
+        ("import common.step as st\nst.seed_for(1)", "from common.step import seed_for"),
+        ("from common import step\nstep.seed_for(1)", "from common.step import seed_for"),
+        ("from common.step import seed_for as sf", "unindented: from common.step import seed_for"),
+        ("def f():\n    from common.step import Step", "unindented: from common.step import Step"),
         ("from common.step import nothing", "common.step.nothing"),
         ("import common.nowhere", "common.nowhere"),
-        ("import common.step as st\nprint(vars(st))", "from common.step import"),
-        ("import common.step as st\nst.LONGEST_EPISODE = 5", "to change"),
         ("from . import helpers", "relative"),
         ("x = __import__('common.step')", "from common"),
         ("import my_helpers", "my_helpers"),
@@ -269,4 +239,5 @@ def test_bundling_never_overwrites_someones_changes(capsys):
     assert bundle.main(["rdpg", "-o", "mine.py"]) == 2
     assert bundle.main(["mine.py", "-o", "mine.py", "--force"]) == 2
     assert bundle.main(["ppo.py", "-o", "other.py"]) == 2
+    assert bundle.main(["no/such/rdpg.py", "-o", "other.py"]) == 2
     assert Path("mine.py").read_text() == "edited" and "--force" in capsys.readouterr().err

@@ -22,9 +22,12 @@ def n_step_return(rewards, steps, terminal, gamma):
     total = sum(gamma**k * rewards[:, k] for k in range(rewards.shape[1]))
     return total, (1 - terminal.float()) * torch.pow(gamma, steps.float())
 
-def epsilon_at(step, burnin, initial, *falls):
-    knots = np.cumsum([burnin, *(steps for _, steps in falls)])
-    return np.interp(step, knots, [initial, *(level for level, _ in falls)], left=1)
+def epsilon_at(step, warmup, initial, *falls):
+    epsilon, elapsed = initial, step - warmup
+    for level, steps in falls:
+        epsilon += (level - epsilon) * min(max(elapsed / steps, 0), 1)
+        elapsed -= steps
+    return epsilon if step >= warmup else 1
 """,
     "a2c_atari": """
 def sample_action(logits, rng):

@@ -64,7 +64,7 @@ def test_a_switch_with_no_negative_and_values_in_json_can_vary():
         ("--vary env=Pendulum-v1,CartPole-v1 -- rdpg.py", "CartPole"),
         ("-- rdpg.py --total-step 5", "--total-step"),
         ("-- rdpg.py --seed 5", "--seeds"),
-        ("--vary lstm-size=8,5000 -- rdpg.py", "over the limit"),
+        ("--vary lstm-size=8,5000 -- rdpg.py", "2,048"),
         ("--vary warmup=10,1e7 -- ddqn_atari.py --env CartPole-v1", "--buffer-size"),
         ("-- ppo.py", "ppo.py"),
     ],

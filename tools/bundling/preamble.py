@@ -7,11 +7,9 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 
-from tools.bundling.source import Import, Source, bound_name, imported_paths, is_common
+from tools.bundling.source import ROOT, Import, Source, bound_name, imported_paths
 
-ROOT = Path(__file__).resolve().parents[2]
 DISTRIBUTIONS = {"ale_py": "ale-py", "cv2": "opencv-python-headless"}  # others: the module's name
 
 
@@ -28,7 +26,7 @@ def import_block(sources: list[Source], used: set[str], settings: str) -> str:
         for alias, path in imported_paths(node):
             package = path.split(".")[0]
             group = 0 if package == "__future__" else 1 if package in sys.stdlib_module_names else 2
-            if not is_common(path) and (bound_name(alias) in used or not group):
+            if bound_name(alias) in used or not group:
                 is_from = isinstance(node, ast.ImportFrom)
                 module = path.rpartition(".")[0] if is_from else ast.unparse(alias)
                 wanted[group, is_from, module].add(ast.unparse(alias))

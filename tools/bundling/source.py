@@ -1,14 +1,17 @@
-"""A Python file as the bundler sees it: its imports, and each other statement with its text."""
+"""A Python file as the bundler sees it: a docstring, imports, and the rest as it was written."""
 
 import ast
-import itertools
+import functools
+import re
 import tokenize
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+ROOT = Path(__file__).resolve().parents[2]
 Import = ast.Import | ast.ImportFrom
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+IMPORT_BY_NAME = r"[\w.]*import\w*\('common\b"  # importlib.import_module, or __import__
 
 
 def names(node: ast.AST) -> set[str]:
@@ -26,30 +29,12 @@ def imported_paths(node: Import) -> Iterator[tuple[ast.alias, str]]:
         yield alias, package + alias.name
 
 
-def is_common(path: str) -> bool:
-    return path.split(".")[0] == "common"
-
-
-def in_common(node: Import) -> str:
-    """The path of the module in common/ that this imports from, or nothing."""
-    modules = (
-        [node.module or ""]
-        if isinstance(node, ast.ImportFrom)
-        else [alias.name for alias in node.names]
-    )
-    return next((module.replace(".", "/") + ".py" for module in modules if is_common(module)), "")
-
-
 def defined_by(node: ast.AST) -> set[str]:
-    """The global names that a top-level statement binds."""
+    """The global names that a top-level statement binds, other than by an import."""
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return {node.name}
     if isinstance(node, ast.Name):
         return {node.id} if isinstance(node.ctx, ast.Store) else set()
-    if isinstance(node, Import):
-        return {bound_name(alias) for alias, path in imported_paths(node) if not is_common(path)}
-    if isinstance(node, ast.Try) and all(isinstance(n, Import) and in_common(n) for n in node.body):
-        return set()  # in a bundle that import cannot fail, so its fallback never runs
     if isinstance(node, ast.comprehension | ast.Lambda):
         return set()
     return set().union(*map(defined_by, ast.iter_child_nodes(node)))
@@ -66,58 +51,133 @@ def needed_to_define(node: ast.AST) -> set[str]:
     return set().union(*map(needed_to_define, now))
 
 
-def sets_environment(node: ast.stmt) -> bool:
-    return ast.unparse(node).startswith("os.environ")
+def packages_of(node: Import) -> set[str]:
+    return {path.split(".")[0] for _, path in imported_paths(node)}
 
 
 class Source:
-    """`imports` are those that open the file. Each statement has the comments and gap above it.
+    """`links` are its imports from the `joined` packages, whose code goes into the bundle."""
 
-    An import of common/ is left out of the text, wherever it stands, and listed in `links`.
-    """
-
-    def __init__(self, path: Path, text: str | None = None) -> None:
+    def __init__(self, path: Path, text: str | None = None, joined: Any = ("common",)) -> None:
         if text is None:
             with tokenize.open(path) as file:
                 text = file.read()
         self.path, self.text, self.tree = path, text, ast.parse(text, str(path))
-        self.lines = [f"{line}\n" for line in text.split("\n")]
-        self.doc = ast.get_docstring(self.tree) or ""
-        self.docstring = ""  # as it is written
-        self.imports: list[Import] = []
-        self.statements: dict[ast.stmt, str] = {}
-        self.links = [n for n in ast.walk(self.tree) if isinstance(n, Import) and in_common(n)]
-        for link in self.links:
-            self.leave_out(link)
-
-        body, done = self.tree.body, 0
-        for before, after in itertools.pairwise(body):
-            if before.end_lineno == after.lineno:
-                raise self.refusal(after, "two statements share this line. Split it")
-        for node in body:
-            opening = all(map(sets_environment, self.statements))
-            if not opening and not self.lines[node.lineno - 1]:
-                continue  # an import that was left out: the comments above it go with the next
-            text, done = "".join(self.lines[done : node.end_lineno]), node.end_lineno or 0
-            if node is body[0] and self.doc:
-                self.docstring = "".join(self.lines[node.lineno - 1 : done])
-            elif isinstance(node, Import) and opening:
+        self.doc, self.lines = ast.get_docstring(self.tree) or "", text.split("\n")
+        self.docstring = self.text_of(self.tree.body[0]) if self.doc else ""  # as it is written
+        self.links: list[Any] = []
+        self.imports: list[Import] = []  # of libraries, at the top
+        self.settings: list[ast.stmt] = []  # environment variables, set among those imports
+        self.statements: list[ast.stmt] = []
+        for node in self.tree.body[bool(self.doc) :]:
+            if isinstance(node, Import) and packages_of(node) & set(joined):
+                self.links.append(node)
+            elif isinstance(node, Import) and not self.statements:
                 self.imports.append(node)
+            elif ast.unparse(node).startswith("os.environ") and not self.statements:
+                self.settings.append(node)
             else:
-                self.statements[node] = text
+                self.statements.append(node)
+        self.defined = set().union(*map(defined_by, self.statements))
+
+    def text_of(self, node: Any) -> str:
+        """A statement, with its decorators and the comments right above it."""
+        first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])]) - 1
+        while first and self.lines[first - 1].startswith("#") and node is not self.tree.body[0]:
+            first -= 1
+        return "\n".join(self.lines[first : node.end_lineno]) + "\n"
+
+    @property
+    def body(self) -> str:
+        """All that follows the opening imports, less any later links."""
+        taken = [*self.tree.body[: bool(self.doc)], *self.imports, *self.settings, *self.links]
+        start = self.statements[0].lineno if self.statements else len(self.lines)
+        done = max((node.end_lineno or 0 for node in taken if node.lineno < start), default=0)
+        gone = {i for node in self.links for i in range(node.lineno, node.end_lineno + 1)}
+        kept = (line for i, line in enumerate(self.lines, 1) if i > done and i not in gone)
+        return "\n".join(kept).replace("\n\n# ruff: noqa: E402\n", "\n").strip("\n")
 
     def refusal(self, node: Any, problem: str) -> ValueError:
         return ValueError(f"{self.path}, line {node.lineno}: {problem}")
 
-    def leave_out(self, node: Import) -> None:
-        first, last = node.lineno - 1, (node.end_lineno or 0) - 1
-        before = self.lines[first].encode()[: node.col_offset].decode()
-        after = self.lines[last].encode()[node.end_col_offset :].decode()
-        if ";" in after.split("#")[0] or ";" in before:
-            raise self.refusal(node, "two statements share this line. Split it")
-        others = [ast.unparse(alias) for alias, path in imported_paths(node) if not is_common(path)]
-        if others:
-            kept = f"{before}import {', '.join(others)}\n"
-        else:
-            kept = "" if node in self.tree.body else f"{before}pass\n"
-        self.lines[first : last + 1] = [kept] + [""] * (last - first)
+
+@functools.cache
+def common_module(name: str) -> Source | None:
+    path = ROOT.joinpath(*name.split(".")).with_suffix(".py")
+    return Source(path) if path.is_file() else None
+
+
+def needed_modules(*sources: Source) -> list[Source]:
+    """The modules of common/ that these import, each after those that it imports in turn."""
+    found: list[Source] = []
+    for link in (link for source in sources for link in source.links):
+        if link.module.startswith("common.") and (module := common_module(link.module)):
+            found += [*needed_by(module), module]
+    return list(dict.fromkeys(found))
+
+
+needed_by = functools.cache(needed_modules)
+
+
+def line_to_write(script: Source, node: Import) -> str:
+    """The plain import that gives what this one is used for."""
+    _, path = next(pair for pair in imported_paths(node) if pair[1].split(".")[0] == "common")
+    module, _, last = (path, "", "") if common_module(path) else path.rpartition(".")
+    if not (source := common_module(module)):
+        return "from common.MODULE import NAME"
+    attributes = {use.attr for use in ast.walk(script.tree) if isinstance(use, ast.Attribute)}
+    used = (
+        names(script.tree) if last == "*" else {a.name for a in node.names} if last else attributes
+    )
+    return f"from {module} import {', '.join(sorted(used & source.defined)) or 'NAME'}"
+
+
+def check_imports(script: Source) -> None:
+    """Refuse whatever would not run in a file that holds only the script and common/."""
+    for node in ast.walk(script.tree):
+        if isinstance(node, ast.Call) and re.match(IMPORT_BY_NAME, ast.unparse(node)):
+            raise script.refusal(node, "cannot bundle this. Write: from common.MODULE import NAME")
+        if not isinstance(node, Import):
+            continue
+        if isinstance(node, ast.ImportFrom) and node.level:
+            raise script.refusal(node, "cannot bundle a relative import. Start it with common")
+        if "common" in packages_of(node):
+            check_link(script, node)
+        for package in packages_of(node) - {"common"}:
+            folders = script.path.parent, ROOT
+            if any([*f.glob(f"{package}.py"), *f.glob(f"{package}/*.py")] for f in folders):
+                problem = f"the bundle would not run without {package}. Paste in what it needs"
+                raise script.refusal(node, problem)
+    for before, after in zip(script.tree.body, script.tree.body[1:], strict=False):
+        if before.end_lineno == after.lineno:
+            raise script.refusal(after, "two statements share this line. Split it")
+
+
+def check_link(script: Source, node: Import) -> None:
+    module = common_module(node.module or "") if isinstance(node, ast.ImportFrom) else None
+    plain = not any(alias.asname or alias.name == "*" for alias in node.names)
+    if not (module and plain and node in script.links):
+        problem = f"cannot bundle `{ast.unparse(node)}`. Write, unindented: "
+        raise script.refusal(node, problem + line_to_write(script, node))
+    for alias, path in imported_paths(node):
+        if alias.name not in module.defined:
+            raise script.refusal(node, f"there is no {path}. Import it from where it is defined")
+
+
+def meanings(source: Source) -> Iterator[tuple[str, str]]:
+    """Each global name of the file, and where it comes from."""
+    yield from ((name, str(source.path)) for name in source.defined)
+    for node in (node for node in source.tree.body if isinstance(node, Import)):
+        for alias, path in imported_paths(node) if node not in source.links else ():
+            whole = alias.asname or isinstance(node, ast.ImportFrom)
+            yield bound_name(alias), path if whole else path.split(".")[0]
+
+
+def check_clashes(script: Source, others: list[Source]) -> None:
+    """In one file all share a namespace, so a name can have only one meaning."""
+    seen: dict[str, tuple[str, Source]] = {}
+    for source in [*others, script]:
+        for name, meaning in meanings(source):
+            first, owner = seen.setdefault(name, (meaning, source))
+            if first != meaning and owner is not source:
+                raise ValueError(f"{source.path} and {owner.path} both have a {name}. Rename yours")

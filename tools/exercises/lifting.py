@@ -3,10 +3,9 @@
 import ast
 import re
 
-from tools.bundle import SCRIPTS, code_of
-from tools.bundling.linker import ROOT
+from tools.bundle import SCRIPTS
 from tools.bundling.preamble import import_block
-from tools.bundling.source import Source, bound_name, defined_by, imported_paths, in_common, names
+from tools.bundling.source import ROOT, Source, bound_name, defined_by, names
 
 A3C_RETURNS = ["test_returns_do_not_cross_an_episodes_end", "test_gae_equals_its_definition"]
 A3C_UPDATE = ["test_an_update_gives_the_shared_optimiser_a_fresh_and_clipped_gradient"]
@@ -73,7 +72,11 @@ def own_tests(script: str) -> Source:
     name = script.split("_")[-1]
     text = path.read_text(encoding="utf-8")
     text = re.sub(shared, lambda test: f"{test[1]}():{test[2].replace('script', name)}", text)
-    return Source(path, text)
+    return Source(path, text, joined=["common", *SCRIPTS])
+
+
+def code_of(source: Source, nodes: list[ast.stmt]) -> str:
+    return "\n\n".join(map(source.text_of, nodes)).rstrip("\n")
 
 
 def lifted_tests(script: str) -> str:
@@ -87,16 +90,14 @@ def lifted_tests(script: str) -> str:
         helpers += found
         used = used.union(*map(names, found))
 
-    ours, libraries = [], set(used)
-    for node in source.imports:
-        for alias, path in imported_paths(node):
-            if bound_name(alias) in used and (in_common(node) or path in SCRIPTS):
-                libraries.remove(bound_name(alias))  # the bare file holds the core too
-                ours.append(f"from {script} import {alias.name}" if in_common(node) else node)
-    imports = [line if isinstance(line, str) else ast.unparse(line) for line in ours]
+    imports = []
+    for link in source.links:
+        for alias in (alias for alias in link.names if bound_name(alias) in used):
+            from_core = isinstance(link, ast.ImportFrom)  # the bare file holds the core too
+            imports.append(f"from {script} import {alias.name}" if from_core else ast.unparse(link))
     blocks = [
         f'"""Tests of {script}.py, from the easiest function to the hardest."""\n\n'
-        + "\n".join([import_block([source], libraries, ""), *imports]),
+        + "\n".join([import_block([source], used, ""), *imports]),
         code_of(source, sorted(helpers, key=lambda node: node.lineno)),
     ]
     for number, (function, listed) in enumerate(tests.items(), 1):

@@ -15,52 +15,51 @@ import torch
 from torch import Tensor, nn
 
 from common.discrete_envs import images_first
-from common.envs import has_bounds
 from common.errors import UsageError
 from common.harness.checkpoint import load_checkpoint
-from common.harness.inputs import flat_size
+from common.spaces import Spaces
 
 Outputs = dict[str, Tensor]
 
 
-def discrete(scores: Tensor, spaces: dict[str, Any]) -> Tensor:
-    return scores.argmax(dim=1) + spaces.get("start", 0)
+def discrete(scores: Tensor, spaces: Spaces) -> Tensor:
+    return scores.argmax(dim=1) + spaces.start
 
 
-def continuous(action: Tensor, spaces: dict[str, Any]) -> Tensor:
-    """`to_bounds`, in torch."""
-    low, high = np.array(spaces["low"], np.float64), np.array(spaces["high"], np.float64)
-    bottom, top = np.where(has_bounds(spaces), low, -1), np.where(has_bounds(spaces), high, 1)
+def continuous(action: Tensor, spaces: Spaces) -> Tensor:
+    """`Spaces.env_actions`, in torch."""
+    low, high = np.array(spaces.low, np.float64), np.array(spaces.high, np.float64)
+    bottom, top = np.where(spaces.bounded, low, -1), np.where(spaces.bounded, high, 1)
     middle, reach = (torch.tensor(x / 2).float() for x in (top + bottom, top - bottom))
     scaled = middle + reach * action.reshape(-1, *low.shape)
     scaled = scaled.maximum(torch.tensor(low).float()).minimum(torch.tensor(high).float())
-    return scaled if "float" in spaces["dtype"] else scaled.round().long()
+    return scaled if "float" in spaces.dtype else scaled.round().long()
 
 
-def ddqn_step(network: Any, spaces: dict[str, Any], observation: Tensor) -> Outputs:
+def ddqn_step(network: Any, spaces: Spaces, observation: Tensor) -> Outputs:
     q_values = network(observation)
     return {"action": discrete(q_values, spaces), "q_values": q_values}
 
 
-def a2c_step(network: Any, spaces: dict[str, Any], observation: Tensor) -> Outputs:
+def a2c_step(network: Any, spaces: Spaces, observation: Tensor) -> Outputs:
     logits, _ = network(observation)
     return {"action": discrete(logits, spaces), "probabilities": logits.softmax(dim=1)}
 
 
-def gru_step(network: Any, spaces: dict[str, Any], observation: Tensor, state: Tensor) -> Outputs:
+def gru_step(network: Any, spaces: Spaces, observation: Tensor, state: Tensor) -> Outputs:
     logits, _, state = network(observation, state)
     outputs = {"action": discrete(logits, spaces), "probabilities": logits.softmax(dim=1)}
     return outputs | {"next_state": state}
 
 
-def lstm_step(network: Any, spaces: dict[str, Any], observation: Tensor, state: Tensor) -> Outputs:
+def lstm_step(network: Any, spaces: Spaces, observation: Tensor, state: Tensor) -> Outputs:
     mean, _, _, (hidden, cell) = network(observation, torch.stack(state.chunk(2, dim=1)))
     return {"action": continuous(mean, spaces), "next_state": torch.cat([hidden, cell], dim=1)}
 
 
-def rdpg_step(actor: Any, spaces: dict[str, Any], observation: Tensor, state: Tensor) -> Outputs:
+def rdpg_step(actor: Any, spaces: Spaces, observation: Tensor, state: Tensor) -> Outputs:
     """The state is the previous action, from -1 to 1, and then the LSTM's if there is one."""
-    previous, memory = state[None, :, : spaces["actions"]], state[None, :, spaces["actions"] :]
+    previous, memory = state[None, :, : spaces.actions], state[None, :, spaces.actions :]
     lstm_state = (
         tuple(x.contiguous() for x in memory.chunk(2, dim=2)) if actor.history.lstm else None
     )
@@ -70,8 +69,8 @@ def rdpg_step(actor: Any, spaces: dict[str, Any], observation: Tensor, state: Te
 
 
 def rdpg_state_size(policy: Any) -> int:
-    lstm = policy.actor.history.lstm
-    return int(policy.spaces["actions"] + (2 * lstm.hidden_size if lstm else 0))
+    lstm = policy.network.history.lstm
+    return int(policy.spaces.actions + (2 * lstm.hidden_size if lstm else 0))
 
 
 # By script: its step, and the size of its state given its policy.
@@ -91,20 +90,20 @@ class Graph(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Outputs:
         observation, *state = inputs
-        if len(self.spaces["observation"]) == 1:
-            observation = observation.reshape(-1, flat_size(self.spaces)).float()
-        if "images" in self.spaces:
+        if not self.spaces.atari:
+            observation = observation.reshape(-1, self.spaces.flat_size).float()
+        if self.spaces.images:
             observation = images_first(observation, self.spaces).float()
         return self.step(self.network, self.spaces, observation, *state)
 
 
-def example_observations(spaces: dict[str, Any]) -> Tensor:
+def example_observations(spaces: Spaces) -> Tensor:
     """A batch of two: Atari's frames, a Box in its own shape, or anything else flattened."""
-    if len(spaces["observation"]) == 3:
-        return torch.zeros(2, *spaces["observation"], dtype=torch.uint8)
-    part, *others = spaces.get("given") or [{"choices": []}]
+    if spaces.atari:
+        return torch.zeros(2, *spaces.observation, dtype=torch.uint8)
+    part, *others = spaces.parts or [{"choices": []}]
     if others or "choices" in part:
-        return torch.zeros(2, flat_size(spaces))
+        return torch.zeros(2, spaces.flat_size)
     return torch.zeros(2, *part["shape"], dtype=torch.uint8 if part.get("pixels") else None)
 
 
@@ -112,11 +111,11 @@ def as_onnx(path: Path) -> bytes:
     if not all(map(importlib.util.find_spec, ["onnx", "onnxscript"])):
         raise UsageError("an .onnx file needs an extra: pip install onnx onnxscript")
     checkpoint = load_checkpoint(path)
-    script, spaces = checkpoint["script"], checkpoint["spaces"]
+    script, spaces = checkpoint["script"], Spaces(**checkpoint["spaces"])
     if script not in STEPS:
         raise UsageError(f"{path} is a checkpoint of {script}.py, whose graph is not known here")
     policy, (step, state_size) = importlib.import_module(script).load_policy(path), STEPS[script]
-    graph = Graph(step, policy.actor if script == "rdpg" else policy.network, spaces).eval()
+    graph = Graph(step, policy.network, spaces).eval()
 
     inputs = {"observation": example_observations(spaces)}
     if state_size(policy):

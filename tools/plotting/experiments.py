@@ -13,7 +13,7 @@ from tools.plotting.logs import Log
 # Runs that differ only in these are seeds of one experiment.
 INCIDENTAL = {"seed", "env", "script", "run_dir", "resume", "versions", "device", "tensorboard"}
 INCIDENTAL |= {"total_steps", "max_minutes", "target_return", "save_every", "save_freq"}
-INCIDENTAL |= {"print_freq", "eval_every", "eval_episodes", "file"}
+INCIDENTAL |= {"print_freq", "eval_every", "eval_episodes", "file", "format"}
 Groups = dict[str, dict[str, list[Log]]]  # by task, then by label
 
 

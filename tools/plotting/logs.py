@@ -139,6 +139,10 @@ def read_run(path: Path) -> Log:
             config |= json.loads(read_text(settings))
         except (ValueError, TypeError):
             raise LogError(f"{settings} is not a JSON object. Mend it or move it away") from None
+        if "preset" in config and "script" in config and "format" not in config:
+            from common.harness.migrate import settings_from_format_1  # here, as it loads torch
+
+            config = settings_from_format_1(config["script"], config)
     return Log(path, config, {"r": scores, "step": steps, "t": times[order]})
 
 

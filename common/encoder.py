@@ -1,0 +1,67 @@
+"""Layers that adapt an observation: the general encoder, and a filter for Atari's frames."""
+
+import argparse
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from common.discrete_envs import LAYOUTS
+from common.normalizer import Encoder, Normalizer
+from common.settings import FlagParser, off_atari
+from common.spaces import Spaces
+
+
+def add_encoder_flags(parser: FlagParser) -> None:
+    add, switch = (
+        parser.group("on tasks other than Atari", off_atari),
+        argparse.BooleanOptionalAction,
+    )
+    add("--normalize", action=switch, default=True, help="rescale observations and rewards")
+    add("--image-layout", choices=LAYOUTS, default="auto", help="flat gets no convolutions")
+
+
+class MotionConv(nn.Conv2d):
+    """Subtracts 0.8 of each pixel's mean over the frames, so motion stands out from the rest."""
+
+    def forward(self, frames: Tensor) -> Tensor:
+        if self.groups > 1:  # no filter sees all the frames
+            return super().forward(frames - 0.8 * frames.mean(dim=1, keepdim=True))
+        # The same, for far less work: take the mean from the weights instead of the frames.
+        weight = self.weight - 0.8 * self.weight.mean(dim=1, keepdim=True)
+        return self._conv_forward(frames, weight, self.bias)
+
+
+class Convolutions(nn.Module):
+    """Turns each (H, W, C) image that the observation starts with into features. The rest stays."""
+
+    def __init__(self, size: int, images: Sequence[list[int]]) -> None:
+        super().__init__()
+        self.images, self.stacks = images, nn.ModuleList()
+        self.features = size - sum(map(math.prod, images))
+        self.sizes = [*map(math.prod, images), self.features]
+        for height, width, channels in images:
+            stride = min(math.ceil(max(height, width) / 16), height, width)
+            layers = nn.Sequential(nn.Conv2d(channels, 16, stride + 2, stride, 1), nn.ReLU())
+            blank = torch.zeros(channels, height, width)
+            while max((maps := layers(blank)).shape[1:]) > 10:  # halve them until they are small
+                layers.extend([nn.Conv2d(len(maps), 32, 3, stride=2, padding=1), nn.ReLU()])
+            self.stacks.append(layers)
+            self.features += maps.numel()
+
+    def forward(self, observation: Tensor) -> Tensor:  # (N, size) to (N, features)
+        parts = list(observation.split(self.sizes, dim=1))
+        for i, layers in enumerate(self.stacks):
+            parts[i] = layers(parts[i].unflatten(1, self.images[i]).permute(0, 3, 1, 2)).flatten(1)
+        return torch.cat(parts, dim=1)
+
+
+def general_encoder(spaces: Spaces) -> Encoder:
+    size, images = spaces.observation[0], spaces.images
+    convolutions = Convolutions(size, images)
+    dense = nn.Sequential(
+        nn.Linear(convolutions.features, 128), nn.ReLU(),
+        nn.Linear(128, 128), nn.LayerNorm(128), nn.ReLU(),
+    )  # fmt: skip
+    return Normalizer(size, images), nn.Sequential(convolutions, dense) if images else dense, 128

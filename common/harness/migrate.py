@@ -1,0 +1,144 @@
+"""Brings what an earlier release wrote up to date, in memory. No file is ever rewritten.
+
+Afterwards a checkpoint looks as if written today, and spells out every setting with the value that
+gives its old behaviour. This is the only module that knows of old names and retired layers.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from common.encoder import MotionConv
+from common.ids import atari_game
+from common.normalizer import AtariNormalizer, Encoder, Normalizer
+from common.spaces import Spaces
+
+FORMAT = 2
+
+# The settings that a file of format 1 may lack, as it behaved without them.
+# fmt: off
+FORMAT_1_IMPLIED: dict[str, dict[str, Any]] = {
+    "ddqn_atari": {"normalize": True, "image_layout": "auto", "lr_halved_at": 0,
+                   "target_tau": 0.0, "beta2": 0.999},
+    "a2c_atari": {"normalize": True, "image_layout": "auto", "lr_halved_at": 0,
+                  "entropy_halved_at": 0, "entropy_decay_over": 0, "entropy_floor": 0.05},
+    "a3c_discrete": {"normalize": False, "image_layout": "flat", "lr_halved_at": 0,
+                     "entropy_halved_at": 0, "beta1": 0.9},
+    "a3c_continuous": {"critic_loss_coefficient": 0.5, "variance_bias": 0.0, "action_penalty": 0.0,
+                       "beta1": 0.9, "optimizer_eps": 1e-8},
+    "rdpg": {"normalize": False, "critic_warmup": 0},
+}
+FORMAT_1_NAMES = {
+    "ddqn_atari": {"burnin": "warmup"},
+    "a2c_atari": {"alpha": "beta2", "eps": "optimizer_eps"},
+    "rdpg": {"tau": "target_tau"},
+}
+FORMAT_1_FLAGS = {  # they are refused, with whichever of these the script has
+    "--burnin": ["--warmup"], "--alpha": ["--beta2"], "--eps": ["--optimizer-eps"],
+    "--num_steps": ["--num-steps"], "--num-frames": ["--total-steps"], "--log-dir": ["--run-dir"],
+    "--num-processes": ["--processes"], "--tau": ["--gae-lambda", "--target-tau"],
+    "--env-name": ["--env"], "--discount": ["--gamma"], "--rate": ["--critic-lr"],
+    "--prate": ["--actor-lr"], "--rmsize": ["--buffer-size"], "--bsize": ["--batch-size"],
+}
+# fmt: on
+
+
+def up_to_date(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    return from_format_1(checkpoint) if checkpoint["format"] == 1 else checkpoint
+
+
+def settings_from_format_1(script: str, saved: dict[str, Any]) -> dict[str, Any]:
+    """For a checkpoint's settings, and for config.json."""
+    names = FORMAT_1_NAMES.get(script, {})
+    config = {"init_from": None, "schedule_start": 0, **FORMAT_1_IMPLIED.get(script, {})}
+    config |= {names.get(name, name): value for name, value in saved.items() if name != "save"}
+    config["lr_ramp"] = 200 if config["init_from"] else 0
+    if "critic_warmup" in config and not config["init_from"]:
+        config["critic_warmup"] = 0  # it had no effect
+    if script == "ddqn_atari" and "alpha" in config:
+        alpha = config.pop("alpha")  # RMSprop used it, whatever beta2 said
+        config["beta2"] = alpha if config.get("optimizer") == "rmsprop" else config["beta2"]
+    if (
+        "image_layout" in config
+        and config.get("preset") == "fast"
+        and not atari_game(config["env"])
+    ):
+        config["preset"] = "general"
+    return config
+
+
+def from_format_1(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    script, old = checkpoint["script"], dict(checkpoint["spaces"])
+    config, parts = settings_from_format_1(script, checkpoint["config"]), old.pop("given", ())
+    old.setdefault("bytes", len(old["observation"]) == 3)  # Atari's frames
+    spaces = Spaces(**old, parts=parts)
+    if config.get("image_layout", "").startswith("channels") and not spaces.images:
+        config["image_layout"] = "auto"  # it had no effect
+    for name, state in checkpoint.items():
+        if name in ("model", "online", "target", "critic", "target_actor", "target_critic"):
+            network_from_format_1(state, script, spaces, config)
+    if "optimizers" in checkpoint:
+        checkpoint["optimizer"] = checkpoint.pop("optimizers")
+    return checkpoint | {"format": 2, "config": config, "spaces": spaces._asdict()}
+
+
+def network_from_format_1(
+    state: dict[str, Tensor], script: str, spaces: Spaces, config: dict[str, Any]
+) -> None:
+    """Each network now has a normaliser. One that had none gets one that changes nothing."""
+    mean_frame = state.pop("mean_frame", None)
+    if spaces.atari and mean_frame is not None:
+        state["normalizer.mean_frame"] = mean_frame
+    if spaces.atari:
+        return
+    normalizer = Normalizer(spaces.observation[0]).state_dict()
+    if script == "a3c_continuous":
+        moments = {k: state.pop(f"observation_moments.{k}") for k in ("count", "mean", "variance")}
+        if config["normalize"]:
+            normalizer |= moments | {"spread": (moments["variance"] + 1e-8).sqrt()}
+            normalizer["limit"].fill_(10)
+    for name, value in normalizer.items():
+        state.setdefault(f"{'history.' if script == 'rdpg' else ''}normalizer.{name}", value)
+
+
+# ---- Retired networks. Folded into today's layers they would play alike, but train otherwise. ----
+
+
+class RowAndColumnSums(nn.Module):
+    """In place of Flatten: sum-pools each feature map over its rows, and over its columns."""
+
+    def forward(self, maps: Tensor) -> Tensor:  # (N, C, H, W) to (N, (H + W) * C)
+        maps = maps.permute(0, 2, 3, 1)
+        return torch.cat([maps.sum(dim=2), maps.sum(dim=1)], dim=1).flatten(1)
+
+
+# fmt: off
+def retired_tiny() -> Encoder:
+    return AtariNormalizer(42, scale=16, subtract_background=True), nn.Sequential(
+        MotionConv(4, 16, 6, stride=3), nn.ReLU(), nn.Conv2d(16, 32, 3, stride=2), nn.ReLU(),
+        RowAndColumnSums(), nn.Linear(384, 256), nn.LayerNorm(256), nn.ReLU(),
+    ), 256
+
+
+def retired_small(first_layer: type[nn.Conv2d] = nn.Conv2d) -> Encoder:
+    return AtariNormalizer(42, scale=16, subtract_background=True), nn.Sequential(
+        first_layer(4, 16, 4, stride=2), nn.ReLU(), nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),
+        nn.Flatten(), nn.Linear(2592, 128), nn.LayerNorm(128), nn.ReLU(),
+    ), 128
+# fmt: on
+
+
+def retired_skip(features: Tensor, memory: Tensor) -> Tensor:
+    return features + 0.2 * memory
+
+
+def retired_networks(script: str) -> dict[str, Any]:
+    """More rows for the script's NETWORKS."""
+    networks: dict[str, dict[str, Any]] = {
+        "ddqn_atari": {"tiny": (retired_tiny, 42)},
+        "a2c_atari": {"motion": (functools.partial(retired_small, MotionConv), 42)},
+        "a3c_discrete": {"small": (retired_small, {"size": 42, "stack": 4}, 128, retired_skip)},
+    }
+    return networks.get(script, {})
