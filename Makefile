@@ -2,7 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
 # On Linux, PyPI's torch brings 3 GB of CUDA. To have it, for a GPU: make demo TORCH_INDEX=
-TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+# .venv remembers the choice, and another one replaces its torch.
+CPU_INDEX := https://download.pytorch.org/whl/cpu
+CHOSEN_INDEX := $(if $(wildcard .venv/.torch-index),$(shell cat .venv/.torch-index),$(CPU_INDEX))
+TORCH_INDEX ?= $(CHOSEN_INDEX)
+ifneq ($(TORCH_INDEX),$(CHOSEN_INDEX))
+.PHONY: .venv/.installed
+REMOVE_TORCH := $(BIN)/python -m pip uninstall --yes torch
+endif
 
 .PHONY: demo test lint check-source traps test-cuda test-slurm
 
@@ -15,7 +22,7 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-# What depends on the source's very text: the traps and ablations apply, and the sizes hold.
+# What depends on the source's very text: the traps and ablations apply, and the bundles pass ruff.
 check-source: .venv/.installed-dev
 	$(BIN)/python -m pytest tests/checks/source_checks.py
 
@@ -37,12 +44,14 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 
 .venv/.installed: requirements.txt constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15) and "Python 3.11 to 3.14 is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
+	$(REMOVE_TORCH)
 	test -z "$(TORCH_INDEX)" \
 		|| $(BIN)/python -m pip install torch -c constraints.txt --no-deps --retries 0 --index-url "$(TORCH_INDEX)" \
 		|| echo "torch's CPU build is out of reach, so PyPI's will be used"
 	$(BIN)/python -m pip install -r requirements.txt -c constraints.txt
+	echo "$(TORCH_INDEX)" > .venv/.torch-index
 	touch $@
 
 .venv/.installed-dev: .venv/.installed requirements-dev.txt

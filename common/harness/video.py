@@ -1,7 +1,9 @@
 """Writes a video beside its name, and gives it that name only once it is whole."""
 
+import contextlib
+import math
 import os
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 from common.errors import RunError
 
 GIF_FRAMES = 300  # a GIF is held in memory until it is written, so it has to be short
+GIF_FPS = 50  # players do not honour a shorter delay, so frames beyond this rate are dropped
 SMALLEST_SIDE = 64  # pixels. A smaller picture is enlarged
 
 
@@ -37,70 +40,55 @@ class VideoFile:
         self.path = path.absolute()  # the environment may change the working directory
         self.partial = self.path.with_name(f".{path.stem}.{os.getpid()}.partial{path.suffix}")
         self.is_gif = path.suffix.lower() == ".gif"
-        self.size, self.frames, self.fps = (0, 0), 0, 0.0
         self.writer: Any = None
-        self.encoder = ThreadPoolExecutor(1)  # it works on one picture while the next is played
-        self.encoding: Future[None] | None = None
-        self.gif: list[Any] = []
+        self.steps = self.frames = 0
 
-    def fitted(self, image: np.ndarray) -> np.ndarray:
-        """At the size of the first picture, enlarged if tiny and made even, as codecs need."""
-        import cv2
+    def start(self, height: int, width: int, fps: float) -> None:
+        """All frames get the first one's size, enlarged if tiny and made even, as H.264 needs."""
+        import imageio.v2 as imageio
 
-        if not self.frames:
-            height, width = image.shape[:2]
-            zoom = -(-SMALLEST_SIDE // min(height, width))
-            self.size = width * zoom + width * zoom % 2, height * zoom + height * zoom % 2
-        if image.shape[1::-1] == self.size:
-            return image
-        return cv2.resize(np.ascontiguousarray(image), self.size, interpolation=cv2.INTER_NEAREST)
+        zoom = math.ceil(SMALLEST_SIDE / min(height, width))
+        self.size = [side * zoom + side * zoom % 2 for side in (height, width)]
+        options: dict[str, Any] = {"fps": fps, "codec": "libx264", "macro_block_size": 2}
+        if self.is_gif:
+            options = {"duration": 10 * round(100 / min(fps, GIF_FPS)), "loop": 0}
+        self.writer = imageio.get_writer(self.partial, **options)
 
     def add(self, picture: Any, fps: float) -> None:
-        import cv2
-        from PIL import Image  # comes with matplotlib
-
-        if len(self.gif) == GIF_FRAMES:
+        self.steps += 1
+        if self.is_gif and self.frames >= min(GIF_FRAMES, self.steps * GIF_FPS / fps):
             return
-        image = self.fitted(as_rgb(picture))
-        self.frames, self.fps = self.frames + 1, fps
-        if self.is_gif:
-            self.gif.append(Image.fromarray(image).quantize())
-            return
-        if not self.writer:  # VP9 is the one codec that OpenCV writes and browsers play
-            codec = cv2.VideoWriter.fourcc(*"vp09")
-            self.writer = cv2.VideoWriter(str(self.partial), codec, fps, self.size)
-        if not self.writer.isOpened():
-            raise RunError(f"OpenCV cannot write {self.path}. Try another folder, or a .gif")
-        if self.encoding:
-            self.encoding.result()
-        self.encoding = self.encoder.submit(self.writer.write, image[:, :, ::-1].copy())
+        image = as_rgb(picture)
+        with self.naming_failures():
+            if not self.writer:
+                self.start(len(image), image.shape[1], fps)
+            if list(image.shape[:2]) != self.size:
+                sides = zip(image.shape, self.size, strict=False)
+                rows, columns = (np.arange(new) * old // new for old, new in sides)
+                image = image[rows][:, columns]
+            self.writer.append_data(image)
+        self.frames += 1
 
     def finish(self) -> None:
-        import cv2
+        from imageio_ffmpeg import count_frames_and_secs
 
-        try:
-            if self.gif:
-                first, *rest = self.gif
-                duration = 1000 / self.fps
-                first.save(
-                    self.partial, save_all=True, append_images=rest, duration=duration, loop=0
-                )
-            elif self.writer:  # which reports no failure, so read the file back
-                self.encoder.submit(self.writer.release).result()
-                written = cv2.VideoCapture(str(self.partial))
-                frames = written.get(cv2.CAP_PROP_FRAME_COUNT)
-                written.release()
-                if frames != self.frames:
-                    raise OSError(0, "it came out incomplete. Is the disk full?")
-            if self.frames:
+        if self.writer:
+            with self.naming_failures():
+                self.writer.close()  # ffmpeg's failure is not reported, so read the file back
+                if not self.is_gif and count_frames_and_secs(self.partial)[0] != self.frames:
+                    raise OSError("it came out incomplete")
                 os.replace(self.partial, self.path)
-        except OSError as error:
-            raise RunError(f"cannot write {self.path}: {error.strerror}") from error
-        finally:
-            self.discard()
+
+    @contextlib.contextmanager
+    def naming_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError) as error:
+            raise RunError(f"cannot write {self.path}. Is the disk full?") from error
 
     def discard(self) -> None:
-        if self.writer:
-            self.encoder.submit(self.writer.release).result()  # after any picture in hand
-        self.partial.unlink(missing_ok=True)
-        self.writer, self.gif, self.frames = None, [], 0
+        """Leave no partial file."""
+        with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
+            stack.callback(self.partial.unlink, missing_ok=True)
+            if self.writer:
+                self.writer.close()

@@ -63,7 +63,7 @@ class Viewer:
         picture = np.hstack([screen, seen[:, :, None].repeat(3, axis=2)])
         if self.window:
             self.draw(picture.repeat(3, axis=0).repeat(3, axis=1))
-        else:  # not enlarged: nearly all of filming's time is the encoder's, and goes by the pixel
+        else:
             self.record(picture)
 
     def draw(self, picture: np.ndarray) -> None:
@@ -85,7 +85,7 @@ class Viewer:
 
     def close(self) -> None:
         if self.file:
-            self.file.finish()
+            self.file.discard()
         if self.clock:
             sys.modules["pygame"].display.quit()
 
@@ -122,12 +122,9 @@ def watch(args: argparse.Namespace) -> Iterator[Viewer | None]:
         if viewer:
             stack.callback(viewer.close)
             stack.enter_context(stop_signals_raise())  # so that no partial file is left
-        try:
-            yield viewer
-        except BaseException:
-            if viewer and viewer.file:
-                viewer.file.discard()
-            raise
+        yield viewer
+        if viewer and viewer.file:
+            viewer.file.finish()
 
 
 def print_scores(env_id: str, episodes: list[Episode]) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import cv2
 import gymnasium as gym
+import imageio.v3
 import numpy as np
 import pytest
 import torch
@@ -302,7 +303,8 @@ def test_videos_show_the_episodes_that_were_scored(script, capsys):
     plain = scores(*play)
     assert scores(*play, "--video", "é.mp4") == scores(*play, "--video", "a.gif") == plain
     video = cv2.VideoCapture("é.mp4")
-    assert int(video.get(cv2.CAP_PROP_FOURCC)).to_bytes(4, "little").lower() in (b"vp09", b"vp90")
+    facts = imageio.v3.immeta("é.mp4", plugin="FFMPEG")
+    assert facts["codec"] == "h264" and facts["pix_fmt"].startswith("yuv420p"), "as QuickTime needs"
     assert video.get(cv2.CAP_PROP_FRAME_COUNT) == 6 and video.read()[1].std() > 10
     assert Image.open("a.gif").n_frames > 1
     assert scores(*play, "--render") == plain

@@ -15,10 +15,11 @@ import numpy as np
 import pytest
 from forked import python
 from helpers import A3C, GYM, ROOT, SCRIPTS, column, load, main, same, scores, tiny, train
-from PIL import Image
+from PIL import Image, ImageSequence
 from quirky_envs import PICTURES, Quirky
 
 from common.harness import watchdog, workers
+from common.harness.video import VideoFile
 from common.harness.viewer import print_scores
 from common.spaces import Spaces
 from common.step import Episode
@@ -198,6 +199,16 @@ def test_any_kind_of_picture_gives_a_video_and_a_gif_of_its_brightness(quirk, ag
         assert levels == pytest.approx([51 * (step + 1)] * 2, abs=5)
 
 
+@pytest.mark.parametrize(("fps", "frames"), [(10, 250), (50, 250), (125, 100)])
+def test_a_gif_plays_at_the_environments_speed_with_delays_that_players_honour(fps, frames):
+    file = VideoFile(Path("a.gif"))
+    for step in range(250):
+        file.add(np.full((64, 64, 3), step, np.uint8), fps)
+    file.finish()
+    delays = [frame.info["duration"] for frame in ImageSequence.Iterator(Image.open("a.gif"))]
+    assert len(delays) == frames and min(delays) >= 20 and sum(delays) == 250 * 1000 / fps
+
+
 @posix
 @pytest.mark.parametrize("name", ["a.mp4", "a.gif"])
 @pytest.mark.parametrize("mishap", ["full disk", "SIGTERM", "exits", "nothing"])
@@ -206,7 +217,7 @@ def test_a_failed_video_leaves_no_broken_file_and_keeps_the_good_one(name, misha
     before = set(Path().iterdir()) | {Path("launch.py")}
     trouble = {
         "full disk": "resource.setrlimit(resource.RLIMIT_FSIZE, (400, 400))",
-        "SIGTERM": "quirky_envs.time.sleep = lambda _: os.kill(os.getpid(), signal.SIGTERM)",
+        "SIGTERM": "quirky_envs.sleep = lambda _: os.kill(os.getpid(), signal.SIGTERM)",
     }
     Path("launch.py").write_text(
         f"import os, resource, signal, sys, quirky_envs, rdpg\n{trouble.get(mishap, '')}\n"

@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import random
 import sys
-import time
+from time import sleep
 from typing import ClassVar
 
 import gymnasium as gym
@@ -77,7 +77,7 @@ class Quirky(gym.Env):
         if self.steps == self.at:
             first_worker = multiprocessing.current_process().name == "worker 0"
             if self.quirk == "hangs" or (self.quirk == "one worker hangs" and first_worker):
-                time.sleep(self.seconds)
+                sleep(self.seconds)
             if self.quirk == "exits":
                 sys.exit()
         reward = float(np.ravel(action)[0] + self.drawn)

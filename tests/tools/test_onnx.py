@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import ROOT, SCRIPTS, example, toy, train
 
 from tools import export
@@ -92,3 +93,15 @@ def test_gymnasiums_own_wrappers_feed_an_agent_that_then_wins():
         observation, reward, *_ = env.step(policy.act(observation))
         total += reward
     assert total > 0, "random play has lost about 13 points by now"
+
+
+@pytest.mark.parametrize("fault", ["a fixed batch", "a failure"])
+def test_an_older_torch_that_exports_wrongly_is_named(fault, monkeypatch, capsys):
+    def older_export(*args, real=torch.onnx.export, dynamic_shapes, **options):
+        assert fault == "a fixed batch"
+        return real(*args, **options)
+
+    monkeypatch.setattr(torch.onnx, "export", older_export)
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.6.0+cpu"))
+    assert export.main([str(ROOT / "pretrained" / "a3c_continuous.pt"), "-o", "agent.onnx"]) == 2
+    assert "torch>=2.13" in capsys.readouterr().err and not Path("agent.onnx").exists()

@@ -102,3 +102,20 @@ def test_the_sweep_gives_each_array_task_its_own_run():
         "a3c_discrete.py --env ALE/Qbert-v5 --seed 7 --resume "
         "--run-dir runs/sweep/a3c_discrete-ALE_Qbert-v5-7 --processes 3 --preset fast\n"
     )
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="it needs make")
+def test_another_torch_index_replaces_torch_once_and_is_remembered():
+    for name in "Makefile", "requirements.txt", "constraints.txt":
+        shutil.copy(ROOT / name, name)
+    Path(".venv/bin").mkdir(parents=True)
+    Path(".venv/bin/python").write_text('#!/bin/sh\necho "ran $@"')
+    Path(".venv/bin/python").chmod(0o755)
+
+    def pip_calls(*settings):
+        done = run("make", "demo", "PYTHON=true", *settings, env={"PATH": os.environ["PATH"]})
+        return re.findall(r"(?m)^ran -m pip (\w+ \S+)", done.stdout)
+
+    assert pip_calls() == ["install torch", "install -r"] and not pip_calls()
+    assert pip_calls("TORCH_INDEX=") == ["uninstall --yes", "install -r"]
+    assert not pip_calls("TORCH_INDEX=") and not pip_calls()

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from tools.bundling.source import ROOT, Import, Source, bound_name, imported_paths
 
 DISTRIBUTIONS = {"ale_py": "ale-py", "cv2": "opencv-python-headless"}  # others: the module's name
+DISTRIBUTIONS["imageio_ffmpeg"] = "imageio-ffmpeg"
 
 
 def member_order(alias: str) -> tuple[bool, bool, str]:
@@ -65,6 +66,6 @@ def header(code: str, script: Source | None = None) -> str:
     dependencies = [f"dependencies = {json.dumps(listed)}"]
     if len(dependencies[0]) > 98:
         dependencies = ["dependencies = [", *(f'  "{line}",' for line in listed), "]"]
-    lines = ["/// script", 'requires-python = ">=3.11"', *dependencies, "///"]
+    lines = ["/// script", 'requires-python = ">=3.11,<3.15"', *dependencies, "///"]
     notice = re.findall(r"Copyright .*", (ROOT / "LICENSE").read_text(encoding="utf-8"))[0]
     return "".join(f"# {line}\n" for line in lines) + f"\n# {notice}. MIT License.\n"

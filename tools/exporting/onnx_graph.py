@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from common.discrete_envs import images_first
-from common.errors import UsageError
+from common.errors import RunError, UsageError
 from common.harness.checkpoint import load_checkpoint
 from common.spaces import Spaces
 
 Outputs = dict[str, Tensor]
+SURE_TORCH = "2.13"  # some earlier exporters fix the batch's size, or fail on an LSTM
 
 
 def discrete(scores: Tensor, spaces: Spaces) -> Tensor:
@@ -107,6 +108,24 @@ def example_observations(spaces: Spaces) -> Tensor:
     return torch.zeros(2, *part["shape"], dtype=torch.uint8 if part.get("pixels") else None)
 
 
+def traced(graph: Graph, inputs: dict[str, Tensor]) -> Any:
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it talks of its own insides
+        program = torch.onnx.export(
+            graph,
+            tuple(inputs.values()),
+            input_names=list(inputs),
+            output_names=list(graph(*inputs.values())),
+            dynamic_shapes=(tuple({0: "batch"} for _ in inputs),),
+            dynamo=True,
+        )
+    assert program
+    model = program.model_proto
+    if not all(given.type.tensor_type.shape.dim[0].dim_param for given in model.graph.input):
+        raise RunError("torch's exporter fixed the size of the batch")
+    return model
+
+
 def as_onnx(path: Path) -> bytes:
     if not all(map(importlib.util.find_spec, ["onnx", "onnxscript"])):
         raise UsageError("an .onnx file needs an extra: pip install onnx onnxscript")
@@ -120,18 +139,14 @@ def as_onnx(path: Path) -> bytes:
     inputs = {"observation": example_observations(spaces)}
     if state_size(policy):
         inputs["state"] = torch.zeros(2, state_size(policy))
-    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-        logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it talks of its own insides
-        program = torch.onnx.export(
-            graph,
-            tuple(inputs.values()),
-            input_names=list(inputs),
-            output_names=list(graph(*inputs.values())),
-            dynamic_shapes=(tuple({0: "batch"} for _ in inputs),),
-            dynamo=True,
-        )
-    assert program
-    model = program.model_proto
+    try:
+        model = traced(graph, inputs)
+    except Exception as error:
+        if torch.__version__ >= SURE_TORCH:
+            raise
+        raise UsageError(
+            f"torch {torch.__version__} cannot export this agent: pip install 'torch>={SURE_TORCH}'"
+        ) from error
     for node in model.graph.node:  # each has a stack trace, with paths of this machine
         del node.metadata_props[:]
     return bytes(model.SerializeToString())
