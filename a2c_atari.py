@@ -107,7 +107,7 @@ def small_encoder() -> Encoder:
     ), 128
 
 
-NETWORKS = {"nature": (nature_encoder, 84), "small": (small_encoder, 42)}  # with a frame's side
+NETWORKS = {"nature": (nature_encoder, 84), "small": (small_encoder, 42)}  # and frame size
 # fmt: on
 
 
@@ -129,8 +129,8 @@ class ActorCritic(nn.Module):
         self.normalizer, self.trunk, features = encoder
         self.actor = nn.Linear(features, spaces.actions)
         self.critic = nn.Linear(features, 1)
-        if nature := spaces.atari and args.network == "nature":  # no LayerNorm holds its scale
-            init_orthogonal(self.trunk, gain=math.sqrt(2))
+        if nature := (spaces.atari and args.network == "nature"):
+            init_orthogonal(self.trunk, gain=math.sqrt(2))  # with no LayerNorm, the scale matters
         init_orthogonal(self.actor, gain=0.01)  # the policy starts close to uniform
         init_orthogonal(self.critic, gain=1.0 if nature else 0.1)
 
@@ -148,8 +148,8 @@ class Rollout(NamedTuple):
     logits: Tensor  # (T, N, A) still attached to the graph, so learning needs no second pass
     values: Tensor  # (T, N) likewise
     actions: Tensor  # (T, N)
-    rewards: Tensor  # (T, N) as the normaliser scales them
-    masks: Tensor  # (T, N) False where an episode ended
+    rewards: Tensor  # (T, N) rescaled; Atari's are clipped to -1..1
+    masks: Tensor  # (T, N) False where an episode ended, or a lost life counts as that
     cut_values: Tensor  # (T, N) V of the final observation of a truncated episode, else 0
     last_value: Tensor  # (N,) V of the observation that follows the rollout
 
@@ -172,14 +172,14 @@ def collect_rollout(
     for _ in range(num_steps):
         logits, value = network(torch.from_numpy(observation))
         action = sample_action(logits, rng)
-        result = envs.step(action)  # any that ends is reset at once
+        result = envs.step(action)  # an episode that ends is reset at once
         cut_value = torch.zeros_like(value)
         if result.truncated.any():  # a time limit: bootstrap from the final observation
             with torch.no_grad():
                 final = torch.from_numpy(result.final_observation[result.truncated])
                 _, final_value = network(final)
             cut_value[result.truncated] = final_value
-        network.normalizer.see(result)
+        network.normalizer.see(result)  # updates its running statistics
         record["logits"].append(logits)
         record["values"].append(value)
         record["actions"].append(torch.from_numpy(action))
@@ -227,23 +227,18 @@ def loss_terms(
 
 
 def entropy_weight_at(step: int, args: argparse.Namespace) -> float:
-    """Entropy annealing (Ahmed et al. 2019): explore early, and stop playing at random later."""
+    """Entropy annealing (Ahmed et al. 2019). Each decay is 1 unless its flag is set."""
     weight = args.entropy_loss_coefficient * inverse_time_decay(step, args.entropy_halved_at)
     return weight * linear_decay(step, args.entropy_decay_over, args.entropy_floor)
 
 
-def update(
-    network: ActorCritic,
-    optimizer: torch.optim.Optimizer,
-    rollout: Rollout,
-    args: argparse.Namespace,
-    step: int = 0,
-) -> dict[str, float]:
+def update(agent: Agent, rollout: Rollout, args: argparse.Namespace, step: int) -> dict[str, float]:
     """One gradient step on one rollout, with the gradient's norm clipped to `args.max_grad_norm`.
 
     The weights of the terms are `args.actor_loss_coefficient`, `args.critic_loss_coefficient` and
     `entropy_weight`. The discount is `args.gamma`.
     """
+    network, optimizer = agent
     entropy_weight = entropy_weight_at(step, args)
 
     returns = n_step_returns(
@@ -266,6 +261,7 @@ def update(
 
 
 def learning_rate_at(step: int, args: argparse.Namespace) -> float:
+    """`lr_ramp` and `schedule_start` are 0 unless the run starts from a trained agent."""
     updates = (step - args.schedule_start) / (args.num_envs * args.num_steps)
     lr = args.lr * ramp_up(updates, args.lr_ramp) * inverse_time_decay(step, args.lr_halved_at)
     return lr * linear_decay(step, args.schedule_start + args.total_steps) if args.anneal_lr else lr
@@ -283,7 +279,7 @@ def learn(
             network, envs, observation, args.num_steps, rng
         )
         optimizer.param_groups[0]["lr"] = lr = learning_rate_at(step, args)
-        losses = update(network, optimizer, rollout, args, step)
+        losses = update(agent, rollout, args, step)
         step += rollout_steps
         yield Report(rollout_steps, episodes, {**losses, "lr": lr})
 
@@ -303,7 +299,7 @@ def make_optimizer(network: ActorCritic, args: argparse.Namespace) -> torch.opti
     weights, lr, eps = network.parameters(), args.lr, args.optimizer_eps
     if args.optimizer == "adam":  # fused is one pass over the weights in place of ten
         return torch.optim.Adam(weights, lr, (0.9, args.beta2), eps, fused=True)
-    # Too small a decay to change a weight: it keeps squared gradients off 0, where sqrt is slow.
+    # This decay changes no weight. It only keeps squared gradients off 0, where sqrt is slow.
     return torch.optim.RMSprop(weights, lr, args.beta2, eps, weight_decay=1e-12)
 
 

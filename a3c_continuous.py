@@ -1,11 +1,11 @@
 """A3C with a Gaussian policy, for Box actions (Mnih et al. 2016, arXiv:1602.01783, section 9).
 
 Several processes each copy one shared model, play a few steps, and apply their gradient to the
-shared weights without waiting for one another. The network gives a mean and a variance for each
-action dimension, and the advantage is GAE (Schulman et al. 2016):
+shared weights without waiting for one another. An LSTM network gives a mean and a variance for
+each action dimension, and the advantage is GAE (Schulman et al. 2016):
 
     log pi(a) = -0.5 ((a - mean)^2 / variance + log(2 pi variance))
-    loss = sum_t -advantage_t log pi(a_t) + 2 (R_t - V(s_t))^2 / 2 - 1e-4 entropy(pi_t)
+    loss = sum_t -advantage_t log pi(a_t) + (R_t - V(s_t))^2 - 1e-4 entropy(pi_t)
 
     python a3c_continuous.py --run-dir runs/pendulum
     python a3c_continuous.py --eval runs/pendulum/latest.pt --eval-episodes 100
@@ -243,7 +243,7 @@ def bounds_loss(means: Tensor) -> Tensor:
 def update(local: nn.Module, optimizer: Adams, loss: Tensor, lr: float, max_norm: float) -> None:
     """Hogwild: apply the local gradient to the shared weights with no lock, so it may be stale.
 
-    Its norm is clipped first. The optimiser takes one gradient a weight: `step(gradients, lr)`.
+    Its norm is clipped first. `optimizer.step(gradients, lr)` takes a list, one per weight.
     """
     local.zero_grad()
     loss.backward()
@@ -252,6 +252,7 @@ def update(local: nn.Module, optimizer: Adams, loss: Tensor, lr: float, max_norm
 
 
 def learning_rate_at(step: int, args: argparse.Namespace) -> float:
+    """`lr_ramp` and `schedule_start` are 0 unless the run starts from a trained agent."""
     updates = (step - args.schedule_start) / (args.num_envs * args.num_steps)
     lr = args.lr * ramp_up(updates, args.lr_ramp)
     return lr * linear_decay(step, args.schedule_start + args.total_steps) if args.anneal_lr else lr
@@ -262,7 +263,7 @@ def learn(
 ) -> Iterator[Report]:
     """One worker's loop: copy the shared weights, play, learn, for ever. Yields each update.
 
-    With several workers `step` is a tensor, which is kept at the count over all of them.
+    With several workers `step` is a tensor, which the caller keeps at their total count.
     """
     shared, optimizer = agent
     local = copy.deepcopy(shared)
@@ -287,7 +288,7 @@ def learn(
         lr = learning_rate_at(int(step), args)
         update(local, optimizer, loss, lr, args.max_grad_norm)
         step += rollout_steps
-        yield Report(rollout_steps, episodes, {**losses, "lr": lr})
+        yield Report(rollout_steps, episodes, {**losses, "loss": loss.item(), "lr": lr})
 
 
 def build_envs(
@@ -301,7 +302,8 @@ def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
     torch.set_num_threads(1)  # the cores are for the workers
     torch.manual_seed(seed)
     shared = ActorCritic(envs.spaces, args).share_memory()
-    betas, copies = (args.beta1, 0.999), 1 if args.shared else args.processes
+    betas = args.beta1, 0.999
+    copies = 1 if args.shared else args.processes
     adams = [SharedAdam(shared.parameters(), betas, args.optimizer_eps) for _ in range(copies)]
     return Agent(shared, Adams(adams))
 

@@ -10,7 +10,7 @@ shared weights without waiting for one another. The advantage is GAE (Schulman e
     python a3c_discrete.py --env Pong --preset fast --target-return 18 --run-dir runs/a3c-pong
     python a3c_discrete.py --eval runs/a3c-pong/latest.pt --eval-episodes 1 --video pong.mp4
 
-Unlike the paper, the memory is a GRU over single frames and the optimiser is a shared Adam.
+Unlike the paper, the memory is a GRU, the optimiser a shared Adam, and a game at most 10,000 steps.
 `--preset fast` uses the smaller `motion` network, and a worker a core with many environments each.
 Any task but Atari gets the `general` preset, which also normalises observations and rewards.
 
@@ -155,8 +155,8 @@ class Rollout(NamedTuple):
     logits: Tensor  # (T, N, A) still attached to the graph, back through time
     values: Tensor  # (T, N) likewise
     actions: Tensor  # (T, N)
-    rewards: Tensor  # (T, N) as the normaliser scales them
-    masks: Tensor  # (T, N) False where an episode ended
+    rewards: Tensor  # (T, N) rescaled; Atari's are clipped to -1..1
+    masks: Tensor  # (T, N) False where an episode ended, or a lost life counts as that
     cut_values: Tensor  # (T, N) V of the final observation of a truncated episode, else 0
     last_value: Tensor  # (N,) V of the observation that follows the rollout
 
@@ -180,7 +180,7 @@ def collect_rollout(
     for _ in range(num_steps):
         logits, value, memory = network(torch.from_numpy(observation), memory)
         action = sample_action(logits, rng)
-        result = envs.step(action)  # any that ends is reset at once
+        result = envs.step(action)  # an episode that ends is reset at once
         cut_value = torch.zeros_like(value)
         if result.truncated.any():  # bootstrap from the final observation, before memory is reset
             with torch.no_grad():
@@ -189,7 +189,7 @@ def collect_rollout(
             cut_value[result.truncated] = final_value
         if result.restarted.any():  # a new episode starts with a memory of zeros
             memory = memory * torch.from_numpy(~result.restarted).unsqueeze(1)
-        network.normalizer.see(result)
+        network.normalizer.see(result)  # updates its running statistics
         record["logits"].append(logits)
         record["values"].append(value)
         record["actions"].append(torch.from_numpy(action))
@@ -208,7 +208,7 @@ def collect_rollout(
 def discounted_sums(terms: Tensor, masks: Tensor, discount: float) -> Tensor:
     """sums[t] = terms[t] + discount * sums[t + 1], starting afresh at each episode's end.
 
-    All are (T, N), and `masks` is False at an episode's last step. No gradient is needed.
+    All are (T, N), and `masks` is False at an episode's last step. The running sum is in float64.
     """
     sums, future = torch.empty_like(terms), torch.zeros(terms.shape[1], dtype=torch.float64)
     for t in reversed(range(len(terms))):
@@ -233,7 +233,7 @@ def returns_and_advantages(
     next_values = masks * torch.cat([values[1:], last_value.unsqueeze(0)])
     deltas = rewards + gamma * next_values - values  # TD errors
     advantages = discounted_sums(deltas, masks, gamma * gae_lambda)
-    rewards[-1] += gamma * next_values[-1]  # bootstrap at the rollout's end
+    rewards[-1] += gamma * next_values[-1]  # in our own copy: bootstrap at the rollout's end
     return discounted_sums(rewards, masks, gamma), advantages
 
 
@@ -267,7 +267,7 @@ def update(
 ) -> None:
     """Hogwild: apply the local gradient to the shared weights with no lock, so it may be stale.
 
-    Its norm is clipped first. The optimiser takes one gradient a weight: `step(gradients, lr)`.
+    Its norm is clipped first. `optimizer.step(gradients, lr)` takes a list, one per weight.
     """
     local.zero_grad()
     loss.backward()
@@ -276,6 +276,7 @@ def update(
 
 
 def learning_rate_at(step: int, args: argparse.Namespace) -> float:
+    """`lr_ramp` and `schedule_start` are 0 unless the run starts from a trained agent."""
     updates = (step - args.schedule_start) / (args.num_envs * args.num_steps)
     lr = args.lr * ramp_up(updates, args.lr_ramp) * inverse_time_decay(step, args.lr_halved_at)
     return lr * linear_decay(step, args.schedule_start + args.total_steps) if args.anneal_lr else lr
@@ -286,7 +287,7 @@ def learn(
 ) -> Iterator[Report]:
     """One worker's loop: copy the shared weights, play, learn, for ever. Yields each update.
 
-    With several workers `step` is a tensor, which is kept at the count over all of them.
+    With several workers `step` is a tensor, which the caller keeps at their total count.
     """
     shared, optimizer = agent
     local, rng = copy.deepcopy(shared), np.random.default_rng(seed)

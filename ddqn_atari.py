@@ -123,7 +123,7 @@ def small_encoder() -> Encoder:
     ), 128
 
 
-NETWORKS = {"nature": (nature_encoder, 84), "small": (small_encoder, 42)}  # with a frame's side
+NETWORKS = {"nature": (nature_encoder, 84), "small": (small_encoder, 42)}  # and frame size
 # fmt: on
 
 
@@ -145,8 +145,8 @@ class QNetwork(nn.Module):
         encoder = NETWORKS[args.network][0]() if spaces.atari else general_encoder(spaces)
         self.normalizer, self.trunk, features = encoder
         self.head = nn.Linear(features, spaces.actions + 1 if args.dueling else spaces.actions)
-        if nature := spaces.atari and args.network == "nature":  # no LayerNorm holds its scale
-            init_orthogonal(self.trunk, gain=math.sqrt(2))
+        if nature := (spaces.atari and args.network == "nature"):
+            init_orthogonal(self.trunk, gain=math.sqrt(2))  # with no LayerNorm, the scale matters
         init_orthogonal(self.head, gain=1.0 if nature else 0.01)
 
     def forward(self, observation: Tensor) -> Tensor:
@@ -158,16 +158,17 @@ class QNetwork(nn.Module):
 
 
 class Agent(NamedTuple):
-    player: QNetwork  # whichever of the next two is evaluated and saved as the result
+    player: QNetwork  # what is evaluated: the target network if it is averaged, else the online one
     online: QNetwork
     target: QNetwork
     optimizer: torch.optim.Optimizer
 
 
 def epsilon_at(step: int, warmup: int, initial: float, *falls: tuple[float, int]) -> float:
-    """Piecewise linear: 1 in the warm-up, then from `initial` through each (end value, steps)."""
+    """1 in the warm-up. Then from `initial`, each (level, steps) falls in a straight line."""
     corners = np.cumsum([warmup, *(steps for _, steps in falls)])
-    return float(np.interp(step, corners, [initial, *(level for level, _ in falls)], left=1.0))
+    levels = [initial, *(level for level, _ in falls)]
+    return float(np.interp(step, corners, levels, left=1.0))
 
 
 @torch.no_grad()
@@ -189,7 +190,7 @@ def n_step_return(
     """The discounted sum of (B, n) rewards, and the discount of the value that follows: both (B,).
 
     `steps` (B,) is n, or fewer where an episode ended. The rewards after that are 0. `terminal`
-    (B,) is True where it ended in a terminal state, and not at a time limit.
+    (B,) is True at a terminal state or a lost life, and not at a time limit.
     """
     powers = gamma ** torch.arange(rewards.shape[1], device=rewards.device)
     discount = torch.where(terminal, 0.0, gamma**steps)  # a terminal state has no value
@@ -235,6 +236,7 @@ def soft_update(target: nn.Module, source: nn.Module, tau: float) -> None:
 
 
 def learning_rate_at(step: int, args: argparse.Namespace) -> float:
+    """`lr_ramp` and `schedule_start` are 0 unless the run starts from a trained agent."""
     updates = (step - args.schedule_start - args.warmup) / args.train_every
     return args.lr * ramp_up(updates, args.lr_ramp) * inverse_time_decay(step, args.lr_halved_at)
 
@@ -260,18 +262,18 @@ def learn(
         envs.send(action)  # an emulator plays on while the network learns
 
         losses = {}
-        if len(replay) >= max(args.warmup, 1):  # not `step`, which need not start at 0
+        if len(replay) >= max(args.warmup, 1):  # not `step`, which a resume starts above 0
             optimizer.param_groups[0]["lr"] = learning_rate_at(step, args)
             for _ in range(times_due(args.train_every, step, envs.num_envs)):
                 batch = replay.sample(args.batch_size, rng, device)
-                batch = batch._replace(rewards=online.normalizer.scaled(batch.rewards))
-                losses = update(agent, batch, args.gamma, args.double)
+                rewards = online.normalizer.scaled(batch.rewards)  # Atari's are clipped to -1..1
+                losses = update(agent, batch._replace(rewards=rewards), args.gamma, args.double)
                 if args.target_tau:
                     soft_update(target, online, args.target_tau)
 
         result = envs.receive()
         replay.add(observation, action, result)
-        online.normalizer.see(result)
+        online.normalizer.see(result)  # updates its running statistics
         observation, step = result.observation, step + envs.num_envs
         if not args.target_tau and times_due(args.sync_every, step, envs.num_envs):
             target.load_state_dict(online.state_dict())  # a hard update

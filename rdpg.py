@@ -76,14 +76,14 @@ def add_flags(parser: FlagParser) -> None:
     add = parser.group("replay")
     add("--buffer-size", type=positive_count, default=1_000_000, help="steps held")
     add("--batch-size", type=up_to(100_000), default=32, help="windows in an update")
-    add("--trajectory-length", type=up_to(10**6, 0), default=12, help="after the context; 0: all")
+    add("--trajectory-length", type=up_to(10**6, 0), default=12, help="a window; 0 for episodes")
     add("--context-steps", type=up_to(10**6, 0), default=4, help="LSTM burn-in, with no loss")
     add("--train-every", type=positive_count, default=3, help="steps between updates")
     add = parser.group("exploration")
     add("--warmup", type=count, default=1_000, help="uniformly random steps before any update")
     add("--ou-theta", type=fraction, default=0.7, help="Ornstein-Uhlenbeck mean reversion")
     add("--ou-sigma", type=non_negative, default=0.3, help="its scale, for actions in -1..1")
-    add("--noise-decay-over", type=positive_count, default=50_000, help="steps to decay to 0")
+    add("--noise-decay-over", type=positive_count, default=50_000, help="steps of a linear decay")
     add("--noise-floor", type=fraction, default=0.3, help="the noise's least scale")
     add_device_flag(parser)
 # fmt: on
@@ -180,7 +180,10 @@ def noise_scale_at(step: int, warmup: int, decay_over: int, floor: float) -> flo
 
 
 def learning_rates_at(step: int, args: argparse.Namespace) -> tuple[float, float]:
-    """The critic's and the actor's. An actor that has waited for its critic follows it warily."""
+    """The critic's and the actor's, which after --critic-warmup rises from 0 over 3,000 updates.
+
+    `lr_ramp` and `schedule_start` are 0 unless the run starts from a trained agent.
+    """
     decay = linear_decay(step, args.schedule_start + args.total_steps) if args.anneal_lr else 1.0
     updates = (step - 1 - args.schedule_start - args.warmup) / args.train_every  # before this one
     critic_share = actor_share = ramp_up(updates, args.lr_ramp)
@@ -198,7 +201,7 @@ def q_targets(
     rewards: Tensor,
     discounts: Tensor,
 ) -> Tensor:
-    """r_t + discount_t Q'(h_t+1, mu'(h_t+1)), where h_t+1 starts at the window's first step.
+    """r_t + discount_t Q'(h_t+1, mu'(h_t+1)), where the LSTMs start afresh with the window.
 
     `observations` and `previous_actions` are (T + 1, B, ...). The others and the result are (T, B).
     """
@@ -243,7 +246,7 @@ def update(agent: Agent, batch: Sequences, args: argparse.Namespace, step: int) 
     actor, critic, target_actor, target_critic, actor_optimizer, critic_optimizer = agent
     observations, previous_actions = batch.observations, batch.previous_actions  # (T + 1, B, ...)
     rewards, terminal = args.reward_scale * batch.rewards, batch.terminal  # (T, B)
-    mask = batch.mask  # (T, B) False on context steps and on padding
+    mask = batch.mask  # (T, B) False on padding, and on context unless the episode starts there
     critic_lr, actor_lr = learning_rates_at(step, args)
 
     discounts = torch.where(terminal, 0.0, args.gamma)  # no bootstrap from a terminal state
@@ -293,7 +296,7 @@ def learn(
         step += 1
 
         losses = {}
-        # The replay's size and not `step`, which need not start at 0.
+        # The replay's size and not `step`, which a resume starts above 0.
         if len(replay) >= args.warmup and step % args.train_every == 0:
             window = args.trajectory_length, args.context_steps
             batch = replay.sample(args.batch_size, *window, rng, device)
@@ -304,7 +307,7 @@ def learn(
 def build_envs(
     args: argparse.Namespace, make_env: MakeEnv | None = None, training: bool = True
 ) -> Envs:
-    """`make_env` stands in for --env. Without `training`, one copy to evaluate on."""
+    """`make_env` stands in for --env. Without `training`, even an endless task has a time limit."""
     batch = WithoutVelocities if args.hide_velocity else GymBatch
     return batch(args, 1, make_env, training)
 

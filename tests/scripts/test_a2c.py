@@ -86,7 +86,8 @@ def test_each_update_steps_along_its_own_weighted_gradient():
     args = a2c.parse_args("--critic-loss-coefficient 0.25 --max-grad-norm 99".split())
     optimizer = torch.optim.SGD(layer.parameters(), 1)
     for _ in range(2):
-        a2c.update(layer, optimizer, one_step_rollout(torch.zeros(2), layer.bias, 8.0), args)
+        rollout = one_step_rollout(torch.zeros(2), layer.bias, 8.0)
+        a2c.update(a2c.Agent(layer, optimizer), rollout, args, step=0)
     assert layer.bias.item() == pytest.approx(6)
 
 
@@ -95,7 +96,7 @@ def test_the_entropy_bonus_evens_the_policy_out_and_the_gradient_is_clipped():
     layer.bias.data = tensor([1.0, 0])
     rollout = one_step_rollout(layer(torch.zeros(1)), torch.zeros(1))
     args = a2c.parse_args(["--entropy-loss-coefficient", "100"])
-    a2c.update(layer, torch.optim.SGD(layer.parameters(), 1), rollout, args)
+    a2c.update(a2c.Agent(layer, torch.optim.SGD(layer.parameters(), 1)), rollout, args, step=0)
     assert layer.bias.tolist() == pytest.approx([1 - 0.5 / 2**0.5, 0.5 / 2**0.5])
 
 
@@ -105,7 +106,7 @@ def test_the_entropy_bonus_falls_with_the_step():
         layer.bias.data = tensor([1.0, 0])
         rollout = one_step_rollout(layer(torch.zeros(1)), torch.zeros(1))
         args = a2c.parse_args(["--entropy-halved-at", "50"])
-        a2c.update(layer, torch.optim.SGD(layer.parameters(), 1), rollout, args, step)
+        a2c.update(a2c.Agent(layer, torch.optim.SGD(layer.parameters(), 1)), rollout, args, step)
         return layer.bias[1].item()
 
     assert pull(0) == pytest.approx(4 * pull(150)) and pull(0) > 0
