@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, SCRIPTS, column, load, main, same, scores, tensors, toy, train
+from helpers import ROOT, SCRIPTS, column, learned, load, main, same, scores, tensors, toy, train
 
 from common.harness.checkpoint import load_checkpoint
 
@@ -46,7 +46,7 @@ def test_it_resumes_without_the_file_even_from_step_0(script, trained, catch):
     first = start_from(script, "source.pt", *flags, *AT_ONCE)
     Path("source.pt").unlink()
     assert same(start_from(script, "source.pt", *flags), whole)
-    assert not same(whole["model"], first["model"])
+    assert learned(first, whole)
     assert main(script, "--resume", "--run-dir", "new", "--total-steps", 192) == 0
     assert load("new")["step"] == 192
 

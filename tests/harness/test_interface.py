@@ -26,7 +26,9 @@ from helpers import (
     SCRIPTS,
     column,
     contents,
+    learned,
     load,
+    logged_a_loss,
     main,
     rows,
     same,
@@ -76,7 +78,7 @@ def test_the_run_folder(script, trained):
     assert config["seed"] == 0 and config["versions"]["torch"] == torch.__version__
     first, second, *_ = (folder / "monitor.csv").read_text().splitlines()
     assert "t_start" in json.loads(first.removeprefix("#")) and second == "r,l,t,step"
-    assert all(rows(folder / "progress.csv")[-1].values())
+    assert all(rows(folder / "progress.csv")[-1].values()) and logged_a_loss(folder)
     assert column(folder / "eval.csv", "step") == [40, 80]
     latest, best = load(folder), load(folder, "best.pt")
     assert (latest["format"], latest["script"], latest["step"]) == (2, script, 96)
@@ -164,9 +166,9 @@ def test_a_resume_keeps_every_piece_of_state(script, trained, catch):
 def test_a_resume_carries_the_schedules_on(script, trained, catch):
     best = load(shutil.copytree(trained(script), "run"), "best.pt") | {"score": 1e9}
     torch.save(best, "run/best.pt")
-    episodes = rows("run/monitor.csv")
+    before, episodes = load("run"), rows("run/monitor.csv")
     assert main(script, "--resume", "--run-dir", "run", "--total-steps", 192) == 0
-    assert load("run")["step"] == 192 and not same(load("run")["model"], best["model"])
+    assert load("run")["step"] == 192 and learned(before, load("run"))
     assert load("run", "best.pt")["score"] == 1e9
     assert column("run/eval.csv", "step") == [40, 80, 120, 160]
     assert rows("run/monitor.csv")[: len(episodes)] == episodes
@@ -243,7 +245,7 @@ ODD_SPACES = [("dict", "box"), ("float64", "float64"), ("image", "matrix"), ("di
 )
 def test_odd_spaces_train_and_play(script, flags, capsys):
     saved = train(script, "run", *flags)
-    assert all(rows("run/progress.csv")[-1].values()), "updates were made"
+    assert logged_a_loss("run")
     assert all(tensor.dtype != torch.float64 for tensor in tensors(saved).values())
     assert scores(script, "run/latest.pt", capsys, *flags)["episodes"] == 10
 
@@ -343,7 +345,7 @@ def test_a_checkpoint_from_a_gpu_plays_and_resumes_on_a_cpu(script, trained, cat
     assert b"cuda:0" in Path("run/latest.pt").read_bytes()
     assert scores(script, "run/latest.pt", capsys)["episodes"] == 10
     more = "--resume", "--run-dir", "run", "--total-steps", 160, "--device", "cpu"
-    assert main(script, *more) == 0 and not same(load("run")["model"], saved["model"])
+    assert main(script, *more) == 0 and learned(saved, load("run"))
 
 
 def test_the_callers_thread_count_is_put_back_and_no_thread_is_left(capsys):

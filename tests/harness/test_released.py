@@ -6,7 +6,18 @@ from pathlib import Path
 
 import pytest
 from fixtures.record import behaviour, env_flags, resumed
-from helpers import FORMAT_1, SCRIPTS, contents, load, main, probe, rows, same, scores, settings
+from helpers import (
+    FORMAT_1,
+    SCRIPTS,
+    contents,
+    learned,
+    load,
+    main,
+    probe,
+    rows,
+    scores,
+    settings,
+)
 
 from common import atari
 from common.harness.checkpoint import load_checkpoint
@@ -59,9 +70,7 @@ def test_format_1_checkpoints_evaluate_and_resume(script, capsys):
     assert probe(script, "run/latest.pt") == pytest.approx(expected["actions"], abs=1e-4)
     total = before["step"] + 64
     assert main(script, "--resume", "--run-dir", "run", "--total-steps", total) == 0
-    assert load_checkpoint("run/latest.pt")["step"] == total and not same(
-        load_checkpoint("run/latest.pt")["model"], before["model"]
-    )
+    assert load("run")["step"] == total and learned(before, load("run"))
 
 
 @every_script
@@ -74,7 +83,7 @@ def test_a_format_1_run_folder_evaluates_and_resumes_whole(script, capsys):
     before = load_checkpoint("run/latest.pt")
     assert main(script, "--resume", "--run-dir", "run", "--total-steps", 160) == 0
     after = load_checkpoint("run/latest.pt")
-    assert after["step"] == 160 and not same(after["model"], before["model"])
+    assert after["step"] == 160 and learned(before, after)
     changed = {name for name, value in before["config"].items() if after["config"][name] != value}
     assert changed == {"total_steps", "resume", "run_dir"}
     for log in "monitor.csv", "progress.csv", "eval.csv":

@@ -13,10 +13,11 @@ from helpers import (
     ATARI,
     DISCRETE,
     column,
+    learned,
     load,
+    logged_a_loss,
     main,
     probe,
-    rows,
     same,
     scores,
     settings,
@@ -79,9 +80,9 @@ def test_make_env_gets_those_defaults_under_the_flags_and_what_the_program_set(s
 def test_an_odd_task_trains_resumes_plays_and_is_filmed(script, capsys):
     flags = toy(script, observations="dict")  # whose actions start at -1
     first = train(script, "run", *flags, "--eval-every", 48)
-    assert all(rows("run/progress.csv")[-1].values()), "updates were made"
+    assert logged_a_loss("run")
     assert set(column("run/monitor.csv", "r")) == {27}
-    assert not same(train(script, "run", *flags, "--resume", "--total-steps", 192), first)
+    assert learned(first, train(script, "run", *flags, "--resume", "--total-steps", 192))
     played = scores(script, "run/best.pt", capsys, *flags, "--eval-episodes", 1, "--video", "a.gif")
     assert played["returns"] == [27] and Path("a.gif").stat().st_size
 

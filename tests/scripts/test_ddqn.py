@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import load, main, same, scores, train
+from helpers import learned, load, main, same, scores, train
 from torch import nn, tensor
 
 import ddqn_atari as ddqn
@@ -218,7 +218,7 @@ def test_a_resumed_run_refills_its_memory_before_it_learns(catch):
     assert main("ddqn_atari", "--resume", "--run-dir", "run", "--total-steps", 96 + 60) == 0
     assert same(first["model"], load("run")["model"])
     assert main("ddqn_atari", "--resume", "--run-dir", "run", "--total-steps", 260) == 0
-    assert not same(first["model"], load("run")["model"])
+    assert learned(first, load("run"))
 
 
 def test_the_real_loop_learns_catch(catch, capsys):

@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import load, main, same, scores, tiny, train
+from helpers import learned, load, main, same, scores, tiny, train
 from toy_envs import Counter
 
 import rdpg
@@ -227,7 +227,7 @@ def test_a_resumed_run_refills_its_memory_before_it_learns():
     assert main("rdpg", "--resume", "--run-dir", "run", "--total-steps", 96 + 60) == 0
     assert same(first["model"], load("run")["model"])
     assert main("rdpg", "--resume", "--run-dir", "run", "--total-steps", 260) == 0
-    assert not torch.equal(first["model"]["head.0.weight"], load("run")["model"]["head.0.weight"])
+    assert learned(first, load("run"))
 
 
 @pytest.mark.parametrize(

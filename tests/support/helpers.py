@@ -108,3 +108,15 @@ def contents(folder):
 
 def settings(script, *flags):
     return importlib.import_module(script).parse_args([str(word) for word in flags])
+
+
+def learned(before, after):
+    """Whether a layer moved between two checkpoints. A normaliser moves even with no update."""
+    layers = [name for name in before["model"] if "weight" in name]
+    return not all(torch.equal(before["model"][name], after["model"][name]) for name in layers)
+
+
+def logged_a_loss(folder):
+    return any(
+        cell for name, cell in rows(Path(folder, "progress.csv"))[-1].items() if "loss" in name
+    )
