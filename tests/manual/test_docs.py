@@ -11,7 +11,7 @@ from helpers import ROOT, SCRIPTS, column, example, load, scores
 
 from tools import bundle
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = [ROOT / f"{script}.py" for script in SCRIPTS] + sorted(ROOT.glob("tools/**/*.py"))
 SOURCES += sorted(ROOT.glob("benchmarks/*.py"))
 
