@@ -7,7 +7,7 @@ things went than the critic expected, and move the critic towards what happened:
     loss = -advantage * log pi(a | s) + 0.5 * advantage^2 - 0.01 * entropy(pi)
 
     python a2c_atari.py --env Pong --preset fast --target-return 18 --run-dir runs/a2c-pong
-    python a2c_atari.py --eval runs/a2c-pong/latest.pt --eval-episodes 1 --video pong.mp4
+    python a2c_atari.py --eval runs/a2c-pong --eval-episodes 1 --video pong.mp4
     python a2c_atari.py --env CartPole-v1
 
 Unlike the paper, one learner steps all the games together, with DQN's larger network and a constant
@@ -59,6 +59,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "general": {  # any task but Atari
         "num_steps": 8, "entropy_loss_coefficient": 0.04, "entropy_halved_at": 30_000,
         "optimizer": "adam", "lr": 2e-3, "lr_halved_at": 300_000, "total_steps": 1_500_000,
+        "optimizer_eps": 5e-4,  # so that steps shrink once the task is solved
     },
 }
 
@@ -125,7 +126,7 @@ class ActorCritic(nn.Module):
 
     def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
         super().__init__()
-        encoder = NETWORKS[args.network][0]() if spaces.atari else general_encoder(spaces)
+        encoder = NETWORKS[args.network][0]() if spaces.atari else general_encoder(spaces, args)
         self.normalizer, self.trunk, features = encoder
         self.actor = nn.Linear(features, spaces.actions)
         self.critic = nn.Linear(features, 1)
@@ -180,10 +181,11 @@ def collect_rollout(
                 _, final_value = network(final)
             cut_value[result.truncated] = final_value
         network.normalizer.see(result)  # updates its running statistics
+        reward = network.normalizer.scaled(result.reward, result.terminal)
         record["logits"].append(logits)
         record["values"].append(value)
         record["actions"].append(torch.from_numpy(action))
-        record["rewards"].append(torch.from_numpy(network.normalizer.scaled(result.reward)))
+        record["rewards"].append(torch.from_numpy(reward))
         record["masks"].append(torch.from_numpy(~(result.terminal | result.truncated)))
         record["cut_values"].append(cut_value)
         observation = result.observation
@@ -307,7 +309,7 @@ def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
     tune_process(envs.threads)
     torch.manual_seed(seed)
     network = ActorCritic(envs.spaces, args)
-    network.normalizer.start(envs, args, seed)
+    network.normalizer.start(envs, seed)
     place_on(args.device, network)
     return Agent(network, make_optimizer(network, args))
 
@@ -340,9 +342,14 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return make_parser().parse(argv)
 
 
+def outputs_on(network: ActorCritic, spaces: Spaces, observations: Tensor) -> Any:
+    """A checkpoint records these, so that a network that computes something else cannot play it."""
+    return network(observations)
+
+
 def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
     """Train until a stopping flag says otherwise, and return the run folder."""
-    with Run(make_parser(), args, make_env) as run:
+    with Run(make_parser(), args, make_env, outputs_on) as run:
         if run.complete:
             return run.folder
         args = run.args
@@ -353,7 +360,7 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
             eval_env = run.own(build_envs(args, run.make_env, training=False))
         agent = build_agent(args, envs, run.seed)
         if run.origin:  # --init-from
-            run.origin.load_into(agent.network, envs.spaces)
+            run.origin.load_into(agent.network, envs)
         run.start(envs, agent)
         reports = learn(args, envs, agent, run.seed, run.schedule_step)
         for _ in run.follow(reports, report_every=args.print_freq * rollout_steps):
@@ -373,7 +380,7 @@ class Policy(BasePolicy):
 
 
 def load_policy(path: str | Path, seed: int | None = None) -> Policy:
-    return Policy.load(path, SCRIPT, ActorCritic, seed)
+    return Policy.load(path, SCRIPT, ActorCritic, outputs_on, seed)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

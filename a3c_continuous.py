@@ -8,7 +8,7 @@ each action dimension, and the advantage is GAE (Schulman et al. 2016):
     loss = sum_t -advantage_t log pi(a_t) + (R_t - V(s_t))^2 - 1e-4 entropy(pi_t)
 
     python a3c_continuous.py --run-dir runs/pendulum
-    python a3c_continuous.py --eval runs/pendulum/latest.pt --eval-episodes 100
+    python a3c_continuous.py --eval runs/pendulum --eval-episodes 100
     python a3c_continuous.py --env HalfCheetah-v5 --total-steps 1e6
 
 Unlike the paper, actor and critic share one network, returns bootstrap, and the optimiser is a
@@ -37,7 +37,8 @@ from torch import Tensor, nn
 from common.envs import GymBatch, MakeEnv
 from common.flags import decay_rate, fraction, non_negative, positive, real, up_to
 from common.machine import cpu_count, in_notebook
-from common.normalizer import Normalizer, RunningMoments
+from common.normalizer import Normalizer
+from common.returns import ReturnScaler
 from common.schedules import linear_decay, ramp_up
 from common.settings import FlagParser
 from common.shared_adam import Adams, SharedAdam
@@ -60,7 +61,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def add_flags(parser: FlagParser) -> None:
-    parser.set_defaults(env="Pendulum-v1", total_steps=600_000)
+    parser.set_defaults(env="Pendulum-v1", total_steps=600_000, return_scaling="narrow")
     add, switch = parser.group("A3C"), argparse.BooleanOptionalAction
     add("--processes", type=up_to(512), default=min(cpu_count(), 4), help="workers")
     add("--num-envs", type=up_to(4_096), default=16, help="environments in each worker")
@@ -89,8 +90,7 @@ class ActorCritic(nn.Module):
     def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
         super().__init__()
         self.min_variance = args.min_variance
-        self.normalizer = Normalizer(spaces.observation[0], floor=1e-8)
-        self.return_moments = RunningMoments()  # for scale_rewards
+        self.normalizer = Normalizer(spaces, args)
         self.encoder = nn.Sequential(nn.Linear(spaces.observation[0], 200), nn.ReLU())
         self.lstm = nn.LSTMCell(200, MEMORY_SIZE)
         self.mean = nn.Linear(MEMORY_SIZE, spaces.actions)  # the policy's two heads
@@ -124,6 +124,7 @@ class Rollout(NamedTuple):
     masks: Tensor  # (T, N) False where an episode ended
     cut_values: Tensor  # (T, N) V of the final observation of a truncated episode, else 0
     last_value: Tensor  # (N,) V of the observation that follows the rollout
+    terminal: Tensor  # (T, N) True where an episode ended, and not by a time limit
 
 
 def gaussian_log_density(action: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
@@ -160,6 +161,7 @@ def collect_rollout(
         record["actions"].append(action)
         record["rewards"].append(torch.from_numpy(result.reward))
         record["masks"].append(torch.from_numpy(~result.restarted))
+        record["terminal"].append(torch.from_numpy(result.terminal))
         record["cut_values"].append(cut_value)
         observation = result.observation
         episodes += result.episodes
@@ -170,19 +172,11 @@ def collect_rollout(
     return Rollout(**fields, last_value=last_value), observation, memory, episodes
 
 
-def scale_rewards(
-    rewards: Tensor, masks: Tensor, running_return: Tensor, moments: RunningMoments, gamma: float
-) -> Tensor:
-    """Divide by the standard deviation of `running_return`, the discounted sum of rewards so far.
-
-    It and `moments` are updated in place.
-    """
-    sums = torch.empty_like(rewards)
-    for t in range(len(rewards)):
-        sums[t] = gamma * running_return + rewards[t]
-        running_return.copy_(sums[t] * masks[t])
-    moments.update(sums.flatten())
-    return (rewards / moments.std()).clamp(-10, 10)
+def scale_rewards(rewards: Tensor, rollout: Rollout, scaler: ReturnScaler) -> Tensor:
+    """Let the scaler see the rollout's (T, N) rewards, and return them in its units."""
+    for step in zip(rewards.numpy(), rollout.terminal.numpy(), ~rollout.masks.numpy(), strict=True):
+        scaler.see(*step)
+    return scaler.scaled(rewards, rollout.terminal)
 
 
 def returns_and_advantages(
@@ -269,7 +263,7 @@ def learn(
     local = copy.deepcopy(shared)
     torch.manual_seed(seed)
     observation = envs.reset(seed, stagger=True)  # so that episodes do not all end together
-    memory, running_return = torch.zeros(2, envs.num_envs, MEMORY_SIZE), torch.zeros(envs.num_envs)
+    memory = torch.zeros(2, envs.num_envs, MEMORY_SIZE)
     rollout_steps = envs.num_envs * args.num_steps
     bounded = envs.spaces.bounded.ravel()  # (A,) which actions have bounds
     while True:
@@ -280,9 +274,7 @@ def learn(
         rewards = rollout.rewards.clamp(-1, 1) if args.clip_rewards else rollout.rewards
         if args.normalize:
             shared.normalizer.update(rollout.observations.flatten(0, 1))
-            rewards = scale_rewards(
-                rewards, rollout.masks, running_return, shared.return_moments, args.gamma
-            )
+            rewards = scale_rewards(rewards, rollout, shared.normalizer.returns)
         loss, losses = a3c_loss(rollout._replace(rewards=rewards), args)
         loss = loss + args.action_penalty * bounds_loss(rollout.means[..., bounded])
         lr = learning_rate_at(int(step), args)
@@ -329,9 +321,14 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return make_parser().parse(argv)
 
 
+def outputs_on(network: ActorCritic, spaces: Spaces, observations: Tensor) -> Any:
+    """A checkpoint records these, so that a network that computes something else cannot play it."""
+    return network(observations, torch.full([2, len(observations), MEMORY_SIZE], 0.5))
+
+
 def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
     """Train until a stopping flag says otherwise, and return the run folder."""
-    with Run(make_parser(), args, make_env) as run:
+    with Run(make_parser(), args, make_env, outputs_on) as run:
         if run.complete:
             return run.folder
         args = run.args
@@ -340,10 +337,10 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
         env = run.own(build_envs(args, run.make_env, training=False))  # to measure and evaluate
         check_workers(run, make_env)
         agent = build_agent(args, env, run.seed)
+        if run.origin:  # --init-from
+            run.origin.load_into(agent.shared, env)
         if not args.eval_every:
             env.close()  # it may hold something that a worker needs
-        if run.origin:  # --init-from
-            run.origin.load_into(agent.shared, env.spaces)
         run.start(env, agent)
         workers = run.enter_context(Workers(run, build_envs, learn, agent, make_env))
         for _ in run.follow(workers):
@@ -364,7 +361,7 @@ class Policy(BasePolicy):
 
 
 def load_policy(path: str | Path) -> Policy:
-    return Policy.load(path, SCRIPT, ActorCritic)
+    return Policy.load(path, SCRIPT, ActorCritic, outputs_on)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,7 +8,7 @@ shared weights without waiting for one another. The advantage is GAE (Schulman e
 
     python a3c_discrete.py --env CartPole-v1 --total-steps 3e5 --run-dir runs/pole
     python a3c_discrete.py --env Pong --preset fast --target-return 18 --run-dir runs/a3c-pong
-    python a3c_discrete.py --eval runs/a3c-pong/latest.pt --eval-episodes 1 --video pong.mp4
+    python a3c_discrete.py --eval runs/a3c-pong --eval-episodes 1 --video pong.mp4
 
 Unlike the paper, the memory is a GRU, the optimiser a shared Adam, and a game at most 10,000 steps.
 `--preset fast` uses the smaller `motion` network, and a worker a core with many environments each.
@@ -129,7 +129,7 @@ class ActorCritic(nn.Module):
     def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
         super().__init__()
         atari_encoder, _, self.memory_size, self.readout = NETWORKS[args.network]
-        encoder: Encoder = atari_encoder() if spaces.atari else general_encoder(spaces)
+        encoder: Encoder = atari_encoder() if spaces.atari else general_encoder(spaces, args)
         self.normalizer, self.encoder, features = encoder
         self.gru = nn.GRUCell(features, self.memory_size)
         hidden = self.readout(torch.zeros(1, features), torch.zeros(1, self.memory_size))
@@ -190,10 +190,11 @@ def collect_rollout(
         if result.restarted.any():  # a new episode starts with a memory of zeros
             memory = memory * torch.from_numpy(~result.restarted).unsqueeze(1)
         network.normalizer.see(result)  # updates its running statistics
+        reward = network.normalizer.scaled(result.reward, result.terminal)
         record["logits"].append(logits)
         record["values"].append(value)
         record["actions"].append(torch.from_numpy(action))
-        record["rewards"].append(torch.from_numpy(network.normalizer.scaled(result.reward)))
+        record["rewards"].append(torch.from_numpy(reward))
         record["masks"].append(torch.from_numpy(~(result.terminal | result.truncated)))
         record["cut_values"].append(cut_value)
         observation = result.observation
@@ -321,7 +322,7 @@ def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
     torch.set_num_threads(1)  # the cores are for the workers
     torch.manual_seed(seed)
     shared = ActorCritic(envs.spaces, args)
-    shared.normalizer.start(envs, args, seed)
+    shared.normalizer.start(envs, seed)
     place_on("cpu", shared)
     shared.share_memory()
     optimizer = SharedAdam(shared.parameters(), (args.beta1, args.beta2), args.optimizer_eps)
@@ -354,9 +355,14 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return make_parser().parse(argv)
 
 
+def outputs_on(network: ActorCritic, spaces: Spaces, observations: Tensor) -> Any:
+    """A checkpoint records these, so that a network that computes something else cannot play it."""
+    return network(observations, torch.full([len(observations), network.memory_size], 0.5))
+
+
 def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
     """Train until a stopping flag says otherwise, and return the run folder."""
-    with Run(make_parser(), args, make_env) as run:
+    with Run(make_parser(), args, make_env, outputs_on) as run:
         if run.complete:
             return run.folder
         args = run.args
@@ -365,10 +371,10 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
         env = run.own(build_envs(args, run.make_env, training=False))  # to measure and evaluate
         check_workers(run, make_env)
         agent = build_agent(args, env, run.seed)
+        if run.origin:  # --init-from
+            run.origin.load_into(agent.shared, env)
         if not args.eval_every:
             env.close()  # it may hold something that a worker needs
-        if run.origin:  # --init-from
-            run.origin.load_into(agent.shared, env.spaces)
         run.start(env, agent)
         workers = run.enter_context(Workers(run, build_envs, learn, agent, make_env))
         for _ in run.follow(workers):
@@ -389,7 +395,7 @@ class Policy(BasePolicy):
 
 
 def load_policy(path: str | Path, seed: int | None = None) -> Policy:
-    return Policy.load(path, SCRIPT, ActorCritic, seed)
+    return Policy.load(path, SCRIPT, ActorCritic, outputs_on, seed)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,7 +6,7 @@ high, so Double DQN lets the online network choose the action and the target net
     y = r + gamma * Q_target(s', argmax_a Q_online(s', a))
 
     python ddqn_atari.py --env Pong --preset fast --target-return 18 --run-dir runs/pong
-    python ddqn_atari.py --eval runs/pong/latest.pt --eval-episodes 1 --video pong.mp4
+    python ddqn_atari.py --eval runs/pong --eval-episodes 1 --video pong.mp4
     python ddqn_atari.py --env CartPole-v1
 
 Unlike the paper, Atari's defaults run 10M steps rather than 50M, use Adam rather than RMSprop, and
@@ -71,6 +71,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 def add_flags(parser: FlagParser) -> None:
     parser.set_defaults(env="BreakoutNoFrameskip-v4", total_steps=10_000_000)
+    parser.set_defaults(return_scaling="optimistic")  # off Atari, untried actions look promising
     add, switch = parser.group("Double DQN"), argparse.BooleanOptionalAction
     add("--dueling", action=switch, default=False, help="learn Q as value plus advantage")
     add("--double", action=switch, default=True, help="--no-double is plain DQN")
@@ -142,7 +143,7 @@ class QNetwork(nn.Module):
     def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
         super().__init__()
         self.num_actions, self.dueling = spaces.actions, args.dueling
-        encoder = NETWORKS[args.network][0]() if spaces.atari else general_encoder(spaces)
+        encoder = NETWORKS[args.network][0]() if spaces.atari else general_encoder(spaces, args)
         self.normalizer, self.trunk, features = encoder
         self.head = nn.Linear(features, spaces.actions + 1 if args.dueling else spaces.actions)
         if nature := (spaces.atari and args.network == "nature"):
@@ -247,14 +248,15 @@ def times_due(every: int, step: int, stride: int) -> int:
 
 
 def learn(
-    args: argparse.Namespace, envs: Envs, agent: Agent, seed: int, step: int = 0
+    args: argparse.Namespace, envs: Envs, agent: Agent, seed: int, step: int = 0, replay: Any = None
 ) -> Iterator[Report]:
     """Act, learn and store, for ever. Yields after each step of the N games."""
     _, online, target, optimizer = agent
     rng, device = np.random.default_rng(seed), next(online.parameters()).device
     quick_fall = args.eps_min, args.eps_decay_over
     slow_fall = min(args.eps_final, args.eps_min), args.eps_final_over
-    replay = FrameReplay(args.buffer_size, envs.num_envs, envs.spaces, args.n_step)
+    if replay is None:  # `train` brings one, which it saves
+        replay = FrameReplay(args.buffer_size, envs.num_envs, envs.spaces, args.n_step)
     observation = envs.reset(seed)
     while True:
         epsilon = epsilon_at(step, args.warmup, args.eps_initial, quick_fall, slow_fall)
@@ -262,12 +264,12 @@ def learn(
         envs.send(action)  # an emulator plays on while the network learns
 
         losses = {}
-        if len(replay) >= max(args.warmup, 1):  # not `step`, which a resume starts above 0
+        if len(replay) >= max(args.warmup, 1):  # not `step`: a run may start again empty
             optimizer.param_groups[0]["lr"] = learning_rate_at(step, args)
             for _ in range(times_due(args.train_every, step, envs.num_envs)):
-                batch = replay.sample(args.batch_size, rng, device)
-                rewards = online.normalizer.scaled(batch.rewards)  # Atari's are clipped to -1..1
-                losses = update(agent, batch._replace(rewards=rewards), args.gamma, args.double)
+                # The normaliser rescales the rewards, or clips Atari's to -1..1.
+                batch = replay.sample(args.batch_size, rng, device, online.normalizer.scaled)
+                losses = update(agent, batch, args.gamma, args.double)
                 if args.target_tau:
                     soft_update(target, online, args.target_tau)
 
@@ -308,7 +310,7 @@ def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
     tune_process(envs.threads)
     torch.manual_seed(seed)
     online = QNetwork(envs.spaces, args)
-    online.normalizer.start(envs, args, seed)
+    online.normalizer.start(envs, seed)
     place_on(args.device, online)
     target = copy.deepcopy(online)
     target.normalizer = online.normalizer  # both must read an observation alike
@@ -342,9 +344,14 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return make_parser().parse(argv)
 
 
+def outputs_on(network: QNetwork, spaces: Spaces, observations: Tensor) -> Any:
+    """A checkpoint records these, so that a network that computes something else cannot play it."""
+    return network(observations)
+
+
 def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
     """Train until a stopping flag says otherwise, and return the run folder."""
-    with Run(make_parser(), args, make_env) as run:
+    with Run(make_parser(), args, make_env, outputs_on) as run:
         if run.complete:
             return run.folder
         args = run.args
@@ -355,11 +362,12 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
             eval_env = run.own(build_envs(args, run.make_env, training=False))
         agent = build_agent(args, envs, run.seed)
         if run.origin:  # --init-from
-            run.origin.load_into(agent.player, envs.spaces, earliest=args.warmup)
+            run.origin.load_into(agent.player, envs, earliest=args.warmup)
             for network in agent.online, agent.target:
                 network.load_state_dict(agent.player.state_dict())
-        run.start(envs, agent)
-        for _ in run.follow(learn(args, envs, agent, run.seed, run.schedule_step)):
+        replay = FrameReplay(args.buffer_size, envs.num_envs, envs.spaces, args.n_step)
+        run.start(envs, agent, replay)
+        for _ in run.follow(learn(args, envs, agent, run.seed, run.schedule_step, replay)):
             if run.passed(args.eval_every):
                 run.evaluate(Policy, agent.player, eval_env)
     return run.folder
@@ -371,7 +379,7 @@ class Policy(BasePolicy):
 
 
 def load_policy(path: str | Path, seed: int | None = None) -> Policy:
-    return Policy.load(path, SCRIPT, QNetwork, seed)
+    return Policy.load(path, SCRIPT, QNetwork, outputs_on, seed)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,12 +6,12 @@ an LSTM, and both are trained through time on replayed stretches of episodes:
     critic: Q(h_t, a_t) -> r_t + gamma Q'(h_t+1, mu'(h_t+1))        actor: maximise Q(h_t, mu(h_t))
 
     python rdpg.py --hide-velocity --run-dir runs/rdpg
-    python rdpg.py --eval runs/rdpg/latest.pt --eval-episodes 100
+    python rdpg.py --eval runs/rdpg --eval-episodes 100
     python rdpg.py --hide-velocity --memory none
 
 Unlike the paper, it learns from short windows unless told `--trajectory-length 0`, updates as it
 plays, uses the Huber loss, and has a skip connection round each LSTM. The default, `--preset fast`,
-also normalises observations, scales rewards, anneals the learning rates and penalises an actor
+also normalises observations and rewards, anneals the learning rates and penalises an actor
 whose tanh saturates.
 
 Shapes: T steps in a window, its context included, B windows in a batch, A action dimensions.
@@ -37,7 +37,7 @@ from common.flags import count, fraction, non_negative, positive, positive_count
 from common.machine import add_device_flag, in_notebook, pick_device, tune_process
 from common.normalizer import Normalizer
 from common.schedules import linear_decay, ramp_up
-from common.settings import FlagParser
+from common.settings import FlagParser, scales_returns
 from common.spaces import Spaces
 from common.step import Envs, Report
 from common.velocities import WithoutVelocities
@@ -65,14 +65,16 @@ def add_flags(parser: FlagParser) -> None:
     add("--memory", choices=["both", "actor", "none"], default="both", help="who has an LSTM")
     add("--lstm-size", type=up_to(2_048), default=64, help="units in each LSTM")
     add("--gamma", type=fraction, default=0.98, help="discount")
-    add("--normalize", action=switch, default=True, help="standardise the observations")
-    add("--reward-scale", type=positive, default=0.1, help="multiplies rewards, for learning only")
+    add("--normalize", action=switch, default=True, help="rescale observations and rewards")
     add("--action-penalty", type=non_negative, default=0.01, help="on tanh inputs beyond +-1.5")
     add("--critic-lr", type=positive, default=3e-3, help="the critic's learning rate")
     add("--actor-lr", type=positive, default=1e-3, help="the actor's learning rate")
     add("--anneal-lr", action=switch, default=True, help="lower both to 0 at --total-steps")
     add("--target-tau", type=fraction, default=0.08, help="how far the targets move in an update")
     add("--critic-warmup", type=count, default=0, help="steps for which only the critic learns")
+    add = parser.group("with --no-normalize", lambda a: not scales_returns(a))
+    add("--reward-scale", type=positive, default=lambda a: 1.0 if scales_returns(a) else 0.1,
+        help="multiplies rewards, for learning only (default: 0.1)")
     add = parser.group("replay")
     add("--buffer-size", type=positive_count, default=1_000_000, help="steps held")
     add("--batch-size", type=up_to(100_000), default=32, help="windows in an update")
@@ -92,10 +94,10 @@ def add_flags(parser: FlagParser) -> None:
 class History(nn.Module):
     """Summarises the observations and actions so far. With `lstm_size` 0 it has no memory."""
 
-    def __init__(self, spaces: Spaces, lstm_size: int) -> None:
+    def __init__(self, spaces: Spaces, args: argparse.Namespace, lstm_size: int) -> None:
         super().__init__()
         (observed,) = spaces.observation
-        self.normalizer = Normalizer(observed)
+        self.normalizer = Normalizer(spaces, args)
         self.embed = nn.Linear(observed + spaces.actions if lstm_size else observed, 32)
         self.lstm = nn.LSTM(32, lstm_size) if lstm_size else None
         self.size = 32 + lstm_size
@@ -124,7 +126,7 @@ class Actor(nn.Module):
 
     def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
         super().__init__()
-        self.history = History(spaces, 0 if args.memory == "none" else args.lstm_size)
+        self.history = History(spaces, args, 0 if args.memory == "none" else args.lstm_size)
         self.head = dense(self.history.size, spaces.actions)
 
     def forward(
@@ -139,7 +141,7 @@ class Critic(nn.Module):
 
     def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
         super().__init__()
-        self.history = History(spaces, args.lstm_size if args.memory == "both" else 0)
+        self.history = History(spaces, args, args.lstm_size if args.memory == "both" else 0)
         self.head = dense(self.history.size + spaces.actions, 1)
 
     def forward(self, observations: Tensor, previous_actions: Tensor, actions: Tensor) -> Tensor:
@@ -269,11 +271,13 @@ def update(agent: Agent, batch: Sequences, args: argparse.Namespace, step: int) 
 
 
 def learn(
-    args: argparse.Namespace, envs: Envs, agent: Agent, seed: int, step: int = 0
+    args: argparse.Namespace, envs: Envs, agent: Agent, seed: int, step: int = 0, replay: Any = None
 ) -> Iterator[Report]:
     """Act, store and learn, for ever. Yields after each step."""
     rng, device = np.random.default_rng(seed), next(agent.actor.parameters()).device
-    replay = EpisodeReplay(args.buffer_size, envs.spaces)
+    normalizer = agent.actor.history.normalizer
+    if replay is None:  # `train` brings one, which it saves
+        replay = EpisodeReplay(args.buffer_size, envs.spaces)
     observation, new_episode = envs.reset(seed), True
     while True:
         if new_episode:
@@ -291,16 +295,17 @@ def learn(
 
         result = envs.step(action)  # the batch maps -1..1 onto the Box
         replay.add(observation, action, result)
-        agent.actor.history.normalizer.see(result)
+        normalizer.see(result)  # updates its running statistics
         observation, new_episode = result.observation, result.restarted[0]
         step += 1
 
         losses = {}
-        # The replay's size and not `step`, which a resume starts above 0.
+        # The replay's size and not `step`, since a run may start again with an empty one.
         if len(replay) >= args.warmup and step % args.train_every == 0:
             window = args.trajectory_length, args.context_steps
             batch = replay.sample(args.batch_size, *window, rng, device)
-            losses = update(agent, batch, args, step)
+            rewards = normalizer.scaled(batch.rewards, batch.terminal)
+            losses = update(agent, batch._replace(rewards=rewards), args, step)
         yield Report(1, result.episodes, {"noise_scale": scale, **losses})
 
 
@@ -320,7 +325,6 @@ def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
     tune_process(envs.threads)
     torch.manual_seed(seed)
     actor, critic = Actor(envs.spaces, args), Critic(envs.spaces, args)
-    actor.history.normalizer.start(envs, args, seed)
     target_actor, target_critic = copy.deepcopy(actor), copy.deepcopy(critic)
     device = pick_device(args.device)
     for network in actor, critic, target_actor, target_critic:
@@ -355,12 +359,12 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return make_parser().parse(argv)
 
 
-def start_from(origin: Origin, args: argparse.Namespace, spaces: Spaces, agent: Agent) -> None:
+def start_from(origin: Origin, args: argparse.Namespace, envs: Envs, agent: Agent) -> None:
     """--init-from. If the file has no critic, the actor waits while a new one learns."""
     actor, critic, saved = agent.actor, agent.critic, origin.checkpoint
-    origin.load_into(actor, spaces, earliest=args.warmup)
+    origin.load_into(actor, envs, earliest=args.warmup)
     if "critic" in saved and origin.same_actions:
-        origin.restore(critic, "critic")
+        origin.restore(critic, "critic", read_by=actor)
         had = max(saved["step"] - saved["config"]["warmup"], 0)
         waits = max(saved["config"]["critic_warmup"] - had, 0)
     else:
@@ -378,9 +382,16 @@ def start_from(origin: Origin, args: argparse.Namespace, spaces: Spaces, agent: 
     agent.target_critic.load_state_dict(critic.state_dict())
 
 
+def outputs_on(network: Actor | Critic, spaces: Spaces, observations: Tensor) -> Any:
+    """A checkpoint records these, so that a network that computes something else cannot play it."""
+    actions = torch.full([len(observations), 1, spaces.actions], 0.5)
+    taken = [-actions] if isinstance(network, Critic) else []
+    return network(observations[:, None], actions, *taken)
+
+
 def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
     """Train until a stopping flag says otherwise, and return the run folder."""
-    with Run(make_parser(), args, make_env) as run:
+    with Run(make_parser(), args, make_env, outputs_on) as run:
         if run.complete:
             return run.folder
         args = run.args
@@ -393,9 +404,10 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
             eval_env = run.own(build_envs(args, run.make_env, training=False))
         agent = build_agent(args, envs, run.seed)
         if run.origin:
-            start_from(run.origin, args, envs.spaces, agent)
-        run.start(envs, agent)
-        for _ in run.follow(learn(args, envs, agent, run.seed, run.schedule_step)):
+            start_from(run.origin, args, envs, agent)
+        replay = EpisodeReplay(args.buffer_size, envs.spaces)
+        run.start(envs, agent, replay)
+        for _ in run.follow(learn(args, envs, agent, run.seed, run.schedule_step, replay)):
             if run.passed(args.eval_every):
                 run.evaluate(Policy, agent.actor, eval_env)
     return run.folder
@@ -412,7 +424,7 @@ class Policy(BasePolicy):
 
 
 def load_policy(path: str | Path) -> Policy:
-    return Policy.load(path, SCRIPT, Actor)
+    return Policy.load(path, SCRIPT, Actor, outputs_on)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -261,13 +261,14 @@ class Trained(NamedTuple):
 def train_and_evaluate(
     args: argparse.Namespace, script: str, flags: list[str], seed: int, name: str
 ) -> Trained:
-    """One seed to its end, its --target-return or --minutes, then its last checkpoint at play."""
-    env = flags[flags.index("--env") :][:2] if "--env" in flags else []
+    """One seed to its end, its --target-return or --minutes, then its agent at play."""
+    named = [flag for flag in ("--env", "--env-kwargs") if flag in flags]
+    env = [word for flag in named for word in flags[flags.index(flag) :][:2]]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(args.keep or scratch, f"{name}-{seed}")
         limits = "--seed", seed, "--max-minutes", args.minutes
         measured, (*_, last) = train(script, *flags, *limits, keep=folder)
-        played = "--eval", folder / "latest.pt", "--eval-episodes", args.episodes, *env
+        played = "--eval", folder / args.agent, "--eval-episodes", args.episodes, *env
         evaluation = json.loads(measure(ROOT / f"{script}.py", *played).output)["mean"]
         target = json.loads((folder / "config.json").read_text())["target_return"]
         games = list(csv.DictReader((folder / "monitor.csv").read_text().splitlines()[1:]))
@@ -283,7 +284,7 @@ def median_minutes(runs: list[Trained]) -> float:
 
 
 def score(args: argparse.Namespace) -> None:
-    """Train each seed to its end or to --return, and evaluate its last checkpoint."""
+    """Train each seed to its end or to --return, and evaluate its agent."""
     if not args.command:
         sys.exit(
             "score needs a script and its flags after --, as in: score -- rdpg --hide-velocity"
@@ -340,7 +341,7 @@ def on_a_task(args: argparse.Namespace, script: str, task: str, seed: int) -> li
     run = train_and_evaluate(limited, script, flags, seed, f"{script}-{task}")
     ours, theirs = run.seconds_to(goal), ""
     algorithm = {"ddqn_atari": "DQN", "a2c_atari": "A2C"}.get(script)
-    if algorithm and task in ("CartPole", "LunarLander"):
+    if args.peer and algorithm and task in ("CartPole", "LunarLander"):
         patience = PEER_PATIENCE * min(ours, 60 * run.minutes)
         peer = measure(ROOT / "benchmarks" / "peer.py", algorithm, env, patience, goal, seed)
         theirs = "over " * (peer.output.split()[-1] != "reached") + f"{peer.seconds:.0f}"
@@ -384,9 +385,13 @@ def make_parser() -> argparse.ArgumentParser:
             if work is not tasks:
                 add("--minutes", type=float, default=minutes, help="stop a run after this long")
             add("--episodes", type=int, default=20, help="to evaluate on")
+            add(
+                "--agent", choices=["latest.pt", "best.pt"], default="latest.pt", help="to evaluate"
+            )
             add("--keep", metavar="DIR", help="keep the run folders here")
         if work is tasks:
             add("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS), help="to train on")
+            add("--peer", action=argparse.BooleanOptionalAction, default=True, help="time it too")
         if work is scorecard:
             add("--script", choices=ATARI, default="ddqn_atari", help="to train")
             add("--games", nargs="+", choices=GAMES, default=GAMES, help="one run each")

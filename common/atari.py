@@ -60,7 +60,7 @@ class AtariBatch:
         buttons = self.emulator.ale.get_action_set()
         self.fire = buttons.index(Action.FIRE) if Action.FIRE in buttons else None
         self.num_envs = num_envs
-        self.spaces = Spaces([stack, size, size], len(buttons), bytes=True)
+        self.spaces = Spaces([stack, size, size], len(buttons), storage="uint8")
         stickiness = f"sticky actions {sticky}" if sticky else "no sticky actions"
         self.description = f"{env_id}: Atari {rom}, {FRAMES_PER_STEP} frames a step, {stickiness}"
 

@@ -40,10 +40,15 @@ def images_first(observations: Tensor, spaces: Spaces) -> Tensor:
         rest.append(observations[:, end:start])
         end = start + math.prod(axes)
         image = observations[:, start:end].unflatten(1, axes).permute(0, 1, 4, 2, 3).flatten(1, 2)
-        image = torch.nn.functional.avg_pool2d(image, (axes[1] // height, axes[2] // width))
-        images.append(image.permute(0, 2, 3, 1).flatten(1))
+        factors = [math.ceil(side / LARGEST_SIDE) for side in axes[1:3]]
+        image = torch.nn.functional.avg_pool2d(image, factors, ceil_mode=True)
+        images.append(image[:, :, :height, :width].permute(0, 2, 3, 1).flatten(1))
     joined = torch.cat([*images, *rest, observations[:, end:]], dim=1)
-    return joined.round().byte() if spaces.bytes else joined
+    return (
+        joined.round().byte()
+        if spaces.storage == "uint8"
+        else joined.to(getattr(torch, spaces.storage))
+    )
 
 
 class DiscreteBatch(GymBatch):
@@ -55,9 +60,12 @@ class DiscreteBatch(GymBatch):
         super().__init__(args, *rest)
         parts, start = parts_of(self.observation_space).values(), 0
         images, places, size = [], [], self.size
+        rounded = math.ceil if args.whole_images else math.floor
         for part in parts:
             if axes := image_axes(part, args.image_layout):
-                height, width = (side // math.ceil(side / LARGEST_SIDE) for side in axes[1:3])
+                height, width = (
+                    rounded(side / math.ceil(side / LARGEST_SIDE)) for side in axes[1:3]
+                )
                 shape = [height, width, axes[0] * axes[3]]
                 places.append([start, *axes])
                 images.append(shape)
@@ -65,10 +73,12 @@ class DiscreteBatch(GymBatch):
                 order = "first" if axes[0] > 1 and axes[3] == 1 else "last"
                 self.description += f"; {part.shape} is taken as an image, channels {order}"
             start += gym.spaces.flatdim(part)
-        if images:  # bytes take a quarter of the room in a replay memory
-            small = all(p.dtype == np.uint8 or isinstance(p, gym.spaces.Discrete) for p in parts)
+        if images:
             self.spaces = self.spaces._replace(observation=[size], images=images, axes=places)
-            self.spaces = self.spaces._replace(bytes=small)
+            if all(p.dtype == np.uint8 or isinstance(p, gym.spaces.Discrete) for p in parts):
+                # Bytes save room in a replay memory, but would round a dim pixel's average to 0.
+                averaged = size < self.size and args.whole_images
+                self.spaces = self.spaces._replace(storage="float16" if averaged else "uint8")
         elif args.image_layout.startswith("channels"):
             self.close()
             raise UsageError(f"--image-layout has no effect here: {args.env} shows no image")

@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,17 +34,25 @@ class MotionConv(nn.Conv2d):
         return self._conv_forward(frames, weight, self.bias)
 
 
+def padding_to_cover(side: int, stride: int) -> int:
+    """The least with which a kernel of `stride + 2` reaches the last row too."""
+    return 1 if side % stride <= 1 else 1 + math.ceil(-side % stride / 2)
+
+
 class Convolutions(nn.Module):
     """Turns each (H, W, C) image that the observation starts with into features. The rest stays."""
 
-    def __init__(self, size: int, images: Sequence[list[int]]) -> None:
+    def __init__(self, size: int, images: Sequence[list[int]], whole: bool) -> None:
         super().__init__()
         self.images, self.stacks = images, nn.ModuleList()
         self.features = size - sum(map(math.prod, images))
         self.sizes = [*map(math.prod, images), self.features]
         for height, width, channels in images:
             stride = min(math.ceil(max(height, width) / 16), height, width)
-            layers = nn.Sequential(nn.Conv2d(channels, 16, stride + 2, stride, 1), nn.ReLU())
+            padding: Any = (
+                [padding_to_cover(side, stride) for side in (height, width)] if whole else 1
+            )
+            layers = nn.Sequential(nn.Conv2d(channels, 16, stride + 2, stride, padding), nn.ReLU())
             blank = torch.zeros(channels, height, width)
             while max((maps := layers(blank)).shape[1:]) > 10:  # halve them until they are small
                 layers.extend([nn.Conv2d(len(maps), 32, 3, stride=2, padding=1), nn.ReLU()])
@@ -57,11 +66,11 @@ class Convolutions(nn.Module):
         return torch.cat(parts, dim=1)
 
 
-def general_encoder(spaces: Spaces) -> Encoder:
+def general_encoder(spaces: Spaces, args: argparse.Namespace) -> Encoder:
     size, images = spaces.observation[0], spaces.images
-    convolutions = Convolutions(size, images)
+    convolutions = Convolutions(size, images, args.whole_images)
     dense = nn.Sequential(
         nn.Linear(convolutions.features, 128), nn.ReLU(),
         nn.Linear(128, 128), nn.LayerNorm(128), nn.ReLU(),
     )  # fmt: skip
-    return Normalizer(size, images), nn.Sequential(convolutions, dense) if images else dense, 128
+    return Normalizer(spaces, args), nn.Sequential(convolutions, dense) if images else dense, 128

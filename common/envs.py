@@ -1,6 +1,7 @@
 """Gymnasium environments other than Atari, stepped as a batch with flat float32 observations."""
 
 import argparse
+import json
 import random
 from collections.abc import Callable
 from typing import Any
@@ -52,6 +53,8 @@ class GymBatch:
         self.limit = args.max_episode_steps or own_limit or (None if training else LONGEST_EPISODE)
         action_space = " ".join(str(env.action_space).split())  # a Box may print on several lines
         self.description = f"{args.env}: {self.size} observed numbers, actions {action_space}"
+        if args.env_kwargs:  # they may have come from a checkpoint
+            self.description += f"; --env-kwargs {json.dumps(args.env_kwargs, default=str)}"
         for path in parts_of(env.observation_space):
             if path not in parts_of(self.observation_space):
                 self.description += f"; {'/'.join(map(str, path))} is left out: it does not flatten"

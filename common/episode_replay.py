@@ -94,3 +94,18 @@ class EpisodeReplay:
             real & ((time >= context) | (begin == start)),  # a true start needs no context
         )
         return Sequences(*(torch.as_tensor(array, device=device) for array in arrays))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The filled slots. Play will start afresh, so an open episode counts as over."""
+        episodes = self.open_episode + (self.added > self.open_start)
+        filled = {name: array[: self.added] for name, array in self.arrays().items()}
+        return filled | {"added": self.added, "episodes": episodes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, array in self.arrays().items():
+            array[: int(state["added"])] = state[name]
+        self.added = self.open_start = int(state["added"])
+        self.open_episode = int(state["episodes"])

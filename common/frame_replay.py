@@ -30,7 +30,7 @@ class FrameReplay:
     """
 
     def __init__(self, capacity: int, num_envs: int, spaces: Spaces, n_step: int = 1) -> None:
-        shape, dtype = spaces.observation, np.uint8 if spaces.bytes else np.float32
+        shape, dtype = spaces.observation, spaces.storage
         self.stacked = len(shape) > 1
         self.stack, frame_shape = (int(shape[0]), shape[1:]) if self.stacked else (1, shape)
         self.num_envs, self.n_step = num_envs, n_step
@@ -47,10 +47,11 @@ class FrameReplay:
         self.truncated = np.zeros(ring, dtype=bool)
         self.final_frames: dict[tuple[int, int], np.ndarray] = {}  # of the truncated games
         self.next_depth = np.ones(num_envs, dtype=np.int8)
+        self.last_step: Step | None = None
 
     @staticmethod
     def bytes_needed(capacity: int, spaces: Spaces) -> int:
-        frame = math.prod(spaces.observation[-2:]) * (1 if spaces.bytes else 4)
+        frame = math.prod(spaces.observation[-2:]) * np.dtype(spaces.storage).itemsize
         return capacity * (frame + 11)
 
     def __len__(self) -> int:
@@ -71,9 +72,12 @@ class FrameReplay:
         self.action[row], self.reward[row] = action, step.reward
         self.terminal[row], self.truncated[row] = step.terminal, step.truncated
         self.next_depth = np.where(step.restarted, 1, np.minimum(self.next_depth + 1, self.stack))
-        self.added += 1
+        self.added, self.last_step = self.added + 1, step
 
-    def sample(self, batch_size: int, rng: np.random.Generator, device: Any = "cpu") -> Transitions:
+    def sample(
+        self, batch_size: int, rng: np.random.Generator, device: Any = "cpu", scaled: Any = None
+    ) -> Transitions:
+        """`scaled(rewards, terminal)` is applied now and not when stored, since the scale moves."""
         age, env = np.divmod(rng.integers(len(self), size=batch_size), self.num_envs)
         first = (self.added - self.n_step - 1 - age) % self.rows
         window = (first[:, None] + np.arange(self.n_step)) % self.rows, env[:, None]  # (B, n)
@@ -85,10 +89,12 @@ class FrameReplay:
         next_observation = self.stacks(last + 1, env, self.depth[last, env] + 1)
         for i in np.flatnonzero(self.truncated[last, env]):  # the next row is another game's
             self.newest(next_observation)[i] = self.final_frames[int(last[i]), int(env[i])]
+        rewards = self.reward[window]
+        rewards = scaled(rewards, self.terminal[window]) if scaled else rewards
         arrays = (
             self.stacks(first, env, self.depth[first, env]),
             self.action[first, env].astype(np.int64),
-            self.reward[window] * taken,
+            rewards * taken,
             steps,
             self.terminal[last, env],
             next_observation,
@@ -105,3 +111,24 @@ class FrameReplay:
         # Convolutions want a pixel's frames side by side. OpenCV interleaves them quickest.
         pixels = cv2.merge(list(planes.reshape(self.stack, len(row), -1)))
         return np.moveaxis(pixels.reshape(*planes.shape[1:], self.stack), -1, 1)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {k: x for k, x in vars(self).items() if isinstance(x, np.ndarray) and x.ndim > 1}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The filled rows. Play will start afresh, so the open episodes are truncated."""
+        state: dict[str, Any] = {name: x[: self.added] for name, x in self.arrays().items()}
+        finals = dict(self.final_frames)
+        if step := self.last_step:
+            state["truncated"], row = state["truncated"].copy(), (self.added - 1) % self.rows
+            for env in np.flatnonzero(~step.terminal & ~step.restarted):
+                state["truncated"][row, env] = True
+                finals[row, int(env)] = self.newest(step.observation)[env]
+        return state | {"added": self.added, "places": [*finals], "finals": [*finals.values()]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, array in self.arrays().items():
+            array[: int(state["added"])] = state[name]
+        places = map(tuple, state["places"].tolist())
+        self.final_frames = dict(zip(places, state["finals"].copy(), strict=True))
+        self.added = int(state["added"])

@@ -2,22 +2,23 @@
 
 import argparse
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from common.returns import RETURN_SCALERS
+from common.spaces import Spaces
 from common.step import Step
 
 
 class RunningMoments(nn.Module):
-    """The mean and variance of all samples so far. `floor` is added to the variance in `std`."""
+    """The mean and variance of all samples so far."""
 
-    def __init__(self, *shape: int, floor: float = 1e-8) -> None:
+    def __init__(self, *shape: int) -> None:
         super().__init__()
-        self.count, self.floor = nn.Buffer(torch.tensor(0)), floor
+        self.count = nn.Buffer(torch.tensor(0))
         self.mean, self.variance = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.zeros(shape))
 
     def update(self, samples: Tensor) -> None:  # (samples, *shape)
@@ -27,25 +28,25 @@ class RunningMoments(nn.Module):
         self.mean.add_(share * delta)
         self.variance.lerp_(samples.var(dim=0, correction=0) + (1 - share) * delta.square(), share)
 
-    def std(self) -> Tensor:
-        return (self.variance + self.floor).sqrt()
-
 
 class Normalizer(RunningMoments):
     """Standardises observations and scales rewards. It changes neither until it has seen a step."""
 
-    def __init__(self, size: int, images: Sequence[list[int]] = (), floor: float = 1e-30) -> None:
-        super().__init__(size, floor=floor)
-        self.pixels = [math.prod(shape) for shape in images]  # the observation starts with them
+    def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
+        (size,) = spaces.observation
+        super().__init__(size)
+        self.floor = args.variance_floor
+        self.pixels = [
+            math.prod(shape) for shape in spaces.images
+        ]  # the observation starts with them
         self.spread = nn.Buffer(torch.ones(size))
         self.limit = nn.Buffer(torch.full([size], torch.finfo().max))
-        self.largest_return = nn.Buffer(torch.tensor(0.0))
-        self.enabled, self.gamma = False, 1.0
-        self.running_return: Any = 0.0  # (N,) the discounted sum of each episode's rewards so far
+        self.returns = RETURN_SCALERS[args.return_scaling](args.gamma)
+        self.enabled, self.limits_images = args.normalize, args.whole_images
         self.waiting: list[np.ndarray] = []
 
-    def start(self, envs: Any, args: argparse.Namespace, seed: int) -> None:
-        self.enabled, self.gamma = args.normalize, args.gamma
+    def start(self, envs: Any, seed: int) -> None:
+        """Nothing is measured before training."""
 
     def forward(self, observation: Tensor) -> Tensor:
         observation = observation.to(self.mean.device)
@@ -54,25 +55,28 @@ class Normalizer(RunningMoments):
     def see(self, step: Step) -> None:
         if not self.enabled:
             return
-        total = self.gamma * self.running_return + step.reward
-        self.running_return = total * ~step.restarted
-        self.largest_return.clamp_(min=float(abs(total).max()))
+        self.returns.see(step.reward, step.terminal, step.restarted)
         self.waiting.append(step.observation)
-        if len(self.waiting) * len(total) >= min(int(self.count), 256):  # many at once is quicker
+        if len(self.waiting) * len(step.reward) >= min(
+            int(self.count), 256
+        ):  # many at once is quicker
             self.update(torch.from_numpy(np.concatenate(self.waiting)).to(self.mean))
             self.waiting.clear()
 
     def update(self, samples: Tensor) -> None:
         super().update(samples)
         variance = self.variance + (1e-6 * self.mean).square() + self.floor  # above rounding errors
-        for image in variance[: sum(self.pixels)].split(self.pixels):
+        images = slice(sum(self.pixels))
+        parts = variance[images].split(self.pixels), self.limit[images].split(self.pixels)
+        for image, limit in zip(*parts, strict=True):
             image.fill_(image.mean())  # one scale for a whole image keeps its colours
+            if self.limits_images:  # to the size of one pixel that has all the variance to itself
+                limit.fill_(max(len(image) ** 0.5, 10))
         self.spread.copy_(variance.sqrt())
-        self.limit[sum(self.pixels) :] = 10
+        self.limit[images.stop :] = 10
 
-    def scaled(self, rewards: Any) -> Any:
-        """Rewards in units in which the largest discounted sum so far is 10."""
-        return rewards * (10 / (float(self.largest_return) or 10))
+    def scaled(self, rewards: Any, terminal: Any) -> Any:
+        return self.returns.scaled(rewards, terminal)
 
 
 class AtariNormalizer(nn.Module):
@@ -83,7 +87,7 @@ class AtariNormalizer(nn.Module):
         self.scale, self.subtract_background = scale, subtract_background
         self.mean_frame = nn.Buffer(torch.zeros(size, size))
 
-    def start(self, envs: Any, args: argparse.Namespace, seed: int) -> None:
+    def start(self, envs: Any, seed: int) -> None:
         if self.subtract_background:
             self.mean_frame.copy_(torch.from_numpy(envs.mean_frame(seed)))
 
@@ -96,7 +100,7 @@ class AtariNormalizer(nn.Module):
     def see(self, step: Step) -> None:
         """Nothing is learned from play."""
 
-    def scaled(self, rewards: Any) -> Any:
+    def scaled(self, rewards: Any, terminal: Any) -> Any:
         return rewards.clip(-1, 1)
 
 

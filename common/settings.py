@@ -9,6 +9,8 @@ from common.errors import UsageError
 from common.flags import count, json_object, positive_count, up_to
 from common.ids import atari_game
 
+# These settings have no flag. A run of an earlier release has other values for them.
+OF_A_RELEASE = {"return_scaling": "centred", "whole_images": True, "variance_floor": 1e-30}
 Condition = Callable[[argparse.Namespace], bool]
 
 
@@ -18,6 +20,10 @@ def on_atari(args: argparse.Namespace) -> bool:
 
 def off_atari(args: argparse.Namespace) -> bool:
     return not on_atari(args)
+
+
+def scales_returns(args: argparse.Namespace) -> bool:
+    return bool(args.normalize and args.return_scaling != "none")
 
 
 class Settings(argparse.Namespace):
@@ -45,6 +51,7 @@ class FlagParser(argparse.ArgumentParser):
         # For a run that starts from a trained agent: the step at which its schedules start, and
         # the updates over which its learning rate ramps up.
         self.set_defaults(schedule_start=0, lr_ramp=0)
+        self.set_defaults(**OF_A_RELEASE)
 
     def group(self, title: str, only_if: Condition | None = None) -> Callable[..., Any]:
         """`add_argument` for a heading of --help. Its flags are refused unless `only_if` holds."""

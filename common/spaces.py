@@ -18,7 +18,7 @@ class Spaces(NamedTuple):
     low: Any = None  # a Box's bounds, as nested lists
     high: Any = None
     dtype: str = ""  # of a Box's actions
-    bytes: bool = False  # observations are uint8, and not float32
+    storage: str = "float32"  # the dtype of observations. Pixels need less
     images: Sequence[list[int]] = ()  # (H, W, C) of those that it starts with
     axes: Sequence[list[int]] = ()  # where and how the environment has each
     parts: Sequence[dict[str, Any]] = ()  # of a Dict or Tuple

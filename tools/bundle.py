@@ -19,6 +19,7 @@ from tools.bundling.source import (
     bound_name,
     check_clashes,
     check_imports,
+    defined_by,
     names,
     needed_modules,
     needed_to_define,
@@ -104,6 +105,8 @@ def without_harness_flags(docstring: str) -> str:
 def bare(script: Source, file_name: str) -> str:
     """The algorithm, then the modules of the core that it uses, then a short main."""
     upper = upper_half(script)
+    if "outputs_on" not in script.defined:
+        raise ValueError(f"{script.path} must define outputs_on, which --save needs")
     ending = short_main(upper)
     core = needed_modules(upper, *ending)
     divider = f"# {'=' * 19} The algorithm ends above. What follows is plumbing. {'=' * 20}"
@@ -113,6 +116,9 @@ def bare(script: Source, file_name: str) -> str:
         blocks = [*map(section, core), upper.body, divider]
     upper.imports += Source(script.path, "from __future__ import annotations").imports
     docstring = without_harness_flags(renamed_docstring(script, file_name))
+    for node in script.statements:  # all that --save needs of the lower half
+        if "outputs_on" in defined_by(node) - upper.defined:
+            blocks.append(script.text_of(node).strip())
     return assemble(upper, core + ending, docstring, [*blocks, *map(section, ending)])
 
 

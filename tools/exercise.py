@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from tools.bundle import SCRIPTS, bare
+from tools.bundle import SCRIPTS, bare, find_script
 from tools.bundling.source import ROOT, Source
 from tools.exercises.lifting import EXERCISES, lifted_tests
 
@@ -100,9 +100,9 @@ def blanked(text: str, names: Sequence[str]) -> str:
     return "".join(lines)
 
 
-def mistakes_within(script: str) -> list[tuple[str, str]]:
+def mistakes_within(script: str, text: str) -> list[tuple[str, str]]:
     """The traps that lie in the blanks: each one's name, and the function with it put in."""
-    text, found = read(ROOT / f"{script}.py"), []
+    found = []
     lines, functions = text.splitlines(keepends=True), functions_in(text)
     for trap in runpy.run_path(str(ROOT / "tests" / "checks" / "traps.py"))["TRAPS"][
         f"{script}.py"
@@ -120,7 +120,7 @@ import json, pathlib, pytest, {script} as script
 
 failures = []
 
-@pytest.fixture(autouse=True, params={mistakes!r})
+@pytest.fixture(autouse=True, params=[("", ""), *{mistakes!r}])
 def mistake(request):
     right = dict(vars(script))
     exec(request.param[1], vars(script))
@@ -130,8 +130,8 @@ def mistake(request):
 def pytest_runtest_makereport(item, call):
     from conftest import symptom_of  # only now is it the copy that pytest has loaded
 
-    if call.excinfo and call.excinfo.errisinstance(AssertionError):
-        name, _ = item.callspec.params["mistake"]
+    name, _ = item.callspec.params["mistake"]  # the first is none, and must pass
+    if call.excinfo and (call.excinfo.errisinstance(AssertionError) or not name):
         failures.append({{"mistake": name, **symptom_of(item, call.excinfo.value)}})
 
 def pytest_sessionfinish():
@@ -146,7 +146,9 @@ def symptoms(script: str, solved_files: dict[str, str]) -> str:
     """
     if not importlib.util.find_spec("pytest"):
         raise ValueError("writing an exercise needs an extra: pip install pytest")
-    recorder = RECORDER.format(script=script, mistakes=mistakes_within(script))
+    recorder = RECORDER.format(
+        script=script, mistakes=mistakes_within(script, solved_files[f"{script}.py"])
+    )
     with tempfile.TemporaryDirectory() as scratch:
         for name, text in (solved_files | {"recorder.py": recorder}).items():
             Path(scratch, name).write_text(text, encoding="utf-8")
@@ -158,9 +160,11 @@ def symptoms(script: str, solved_files: dict[str, str]) -> str:
             capture_output=True,
             text=True,
         )
-        if done.returncode != 1 or not Path(scratch, "symptoms.json").exists():
+        if done.returncode not in (0, 1) or not Path(scratch, "symptoms.json").exists():
             raise ValueError(f"the exercise's tests did not run:\n{done.stdout}{done.stderr}")
         rows = json.loads(read(Path(scratch, "symptoms.json")))
+    for row in (row for row in rows if not row["mistake"]):
+        raise ValueError(f"the script itself fails the exercise's tests, at: {row['assertion']}")
     return "[\n" + ",\n".join(dict.fromkeys(map(json.dumps, rows))) + "\n]\n"
 
 
@@ -183,10 +187,16 @@ def page(script: str, code: str) -> str:
     )
 
 
-def exercise(script: str, solved: bool) -> dict[str, str]:
-    """The folder's files, by name."""
+def exercise(path: Path, solved: bool) -> dict[str, str]:
+    """The folder's files, by name. `path` is one of the scripts, or an edited copy."""
+    source = Source(path)
+    script = "".join(re.findall(r'(?m)^SCRIPT = "(\w+)"', source.text))
+    if script not in SCRIPTS:
+        raise ValueError(f"{path} has no exercise. Choose from {', '.join(SCRIPTS)}")
+    if missing := sorted(EXERCISES[script].keys() - source.defined):
+        raise ValueError(f"{path} lacks {', '.join(missing)}, which the exercise asks for")
     file = f"{script}.py"
-    code = bare(Source(ROOT / file), file)
+    code = bare(source, file)
     files = {
         file: code,
         f"test_{file}": lifted_tests(script),
@@ -204,7 +214,7 @@ def make_parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("script", type=Path, help=f"one of {', '.join(SCRIPTS)}")
+    parser.add_argument("script", type=Path, help=f"one of {', '.join(SCRIPTS)}, or your own copy")
     parser.add_argument("-o", "--out", type=Path, required=True, help="a new or empty folder")
     parser.add_argument("--solved", action="store_true", help="leave the answers in")
     return parser
@@ -212,18 +222,16 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
-    script = args.script.stem.replace("-", "_")
     try:
-        if script not in SCRIPTS:
-            raise ValueError(f"{args.script} has no exercise. Choose from {', '.join(SCRIPTS)}")
+        path = find_script(args.script)
         if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
             raise ValueError(f"{args.out} exists and may hold someone's work. Name a new folder")
-        files = exercise(script, args.solved)
+        files = exercise(path, args.solved)
         args.out.mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
             with (args.out / name).open("x", encoding="utf-8", newline="\n") as file:
                 file.write(text)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SyntaxError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     print(f"wrote {args.out}. Start at {args.out / 'README.md'}", file=sys.stderr)

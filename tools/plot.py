@@ -19,7 +19,7 @@ from matplotlib.ticker import EngFormatter
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from tools.plotting.experiments import Groups, group
-from tools.plotting.logs import Columns, LogError, read_run, read_series
+from tools.plotting.logs import Columns, Log, LogError, read_run, read_series
 
 # Random and human scores with no-op starts, from dqn_zoo's atari_data.py.
 REFERENCES = {"Pong": (-20.7, 14.6), "Breakout": (1.7, 30.5), "SpaceInvaders": (148.0, 1669.0)}
@@ -27,26 +27,36 @@ REFERENCES = {"Pong": (-20.7, 14.6), "Breakout": (1.7, 30.5), "SpaceInvaders": (
 
 def cell(text: str) -> str:
     """A user's text, which Markdown must not read as its own."""
-    return re.sub(r"([|<*`])", r"\\\1", " ".join(text.splitlines()))
+    return re.sub(
+        r"([\\|<*`\[\]&~$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.splitlines())
+    )
 
 
-def table(groups: Groups) -> str:
+def last_value(log: Log, name: str) -> float:
+    values = read_series(log, name)["y"]
+    if not len(values):
+        raise LogError(f"{log.path} has logged no {name} yet")
+    return float(values[-100:].mean() if name == "return" else values[-1])
+
+
+def table(groups: Groups, y: str = "return") -> str:
+    heading = {"return": "100 episodes", "eval": "evaluation"}.get(y, cell(y))
     lines = [
-        "| task | run | seeds | steps | last 100 episodes | human-normalised |",
+        f"| task | run | seeds | steps | last {heading} | human-normalised |",
         "|---" * 6 + "|",
     ]
     for task, labels in groups.items():
         for label, logs in labels.items():
-            means = [log.episodes["r"][-100:].mean() for log in logs]
+            means = [last_value(log, y) for log in logs]
             steps = np.median([log.episodes["step"][-1] for log in logs])
             # At least two significant digits, and one decimal.
             decimals = max(1, 1 - math.floor(math.log10(abs(np.mean(means)) or 1)))
             score = f"{np.mean(means):.{min(decimals, 9)}f}"
             score += f" ± {np.std(means, ddof=1):.{min(decimals, 9)}f}" if logs[1:] else ""
-            if (fewest := min(len(log.episodes["r"]) for log in logs)) < 100:
+            if (fewest := min(len(log.episodes["r"]) for log in logs)) < 100 and y == "return":
                 score += f" (only {fewest})"
             normalised = ""
-            if known := REFERENCES.get(task.split(" ")[0]):
+            if y in ("return", "eval") and (known := REFERENCES.get(task.split(" ")[0])):
                 normalised = f"{(np.mean(means) - known[0]) / (known[1] - known[0]):.0%}"
             lines.append(
                 f"| {cell(task)} | {cell(label)} | {len(logs)} | {steps:,.0f} | {score} "
@@ -131,7 +141,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--y", default="return", help="return (default), eval, or any column of progress.csv")
     add("--window", type=int, default=20, help="episodes that a return is averaged over (20)")
     add("--label", nargs="+", action="extend", metavar="NAME", help="one a RUN; equal ones pool")
-    add("--table", action="store_true", help="print the last 100 episodes' mean, as Markdown")
+    add("--table", action="store_true", help="print where --y ends, as Markdown")
     return parser
 
 
@@ -140,6 +150,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if args.window < 1:
             raise LogError(f"--window needs 1 or more, not {args.window}")
+        if args.table and not args.out and (args.x, args.window) != ("steps", 20):
+            raise LogError("--x and --window shape a picture, and not the table. Add --out")
         if args.label and len(args.label) != len(args.runs):
             raise LogError(
                 f"--label needs a name for each of the {len(args.runs)} runs, after them"
@@ -154,7 +166,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         names = {path.resolve(): name for run, name in given for path in runs_among([run])}
         groups = group(logs, [names[log.path.resolve()] for log in logs] if names else None)
         if args.table:
-            print(table(groups))
+            print(table(groups, args.y))
         if args.out or not args.table:
             draw(groups, args.x, args.y, args.window).savefig(args.out or "curves.png")
     except (ValueError, OSError) as error:

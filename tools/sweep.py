@@ -13,7 +13,6 @@ import itertools
 import math
 import os
 import re
-import runpy
 import subprocess
 import sys
 import time
@@ -28,17 +27,20 @@ sys.path.insert(0, str(ROOT))
 from common.errors import UsageError  # noqa: E402
 from common.flags import count, positive_count  # noqa: E402
 from common.harness.cli import FREE_ON_RESUME  # noqa: E402
-from common.harness.exits import describe, exit_code, say  # noqa: E402
-from common.harness.folder import checkpoint_to_resume  # noqa: E402
-from common.harness.signals import StopFlag  # noqa: E402
+from common.harness.exits import exit_code, say  # noqa: E402
+from common.harness.folder import checkpoint_to_resume, lock_folder, recorded_source, source_facts  # noqa: E402
+from common.harness.signals import IN_A_SWEEP, StopFlag  # noqa: E402
 from common.harness.task import Task  # noqa: E402
 from common.harness.viewer import output_to_stderr  # noqa: E402
 from common.machine import cpu_count  # noqa: E402
+from common.settings import OF_A_RELEASE  # noqa: E402
 from tools import plot  # noqa: E402
+from tools.loading.scripts import load_script  # noqa: E402
 
 Parse = Callable[[list[str]], argparse.Namespace]
 SWITCH = {"on": True, "true": True, "yes": True, "1": True}
 SWITCH |= {"off": False, "false": False, "no": False, "0": False}
+SECONDS_TO_SAVE = 60
 SECONDS_BETWEEN_LINES = 20  # of progress, where there is no terminal for a bar
 
 
@@ -59,22 +61,6 @@ def cores_granted(share: int) -> Iterator[None]:
     finally:
         os.environ.clear()
         os.environ.update(before)
-
-
-def load_script(name: str) -> tuple[Path, dict[str, Any]]:
-    """The user's own file, or else one of ours."""
-    ours = ROOT / f"{name.removesuffix('.py').replace('-', '_')}.py"
-    path = Path(name) if Path(name).is_file() else ours
-    if not path.is_file():
-        raise UsageError(f"there is no script {name}. After --, name one such as rdpg.py")
-    try:
-        sys.path.append(str(path.resolve().parent))  # for the user's own modules beside it
-        script = runpy.run_path(str(path))
-    except Exception as error:
-        raise UsageError(f"{name} does not load: {describe(error)}") from error
-    if not {"parse_args", "build_envs", "build_agent", "load_policy"} <= script.keys():
-        raise UsageError(f"{name} keeps no run folder. Use a script or a full bundle, not --bare")
-    return path, script
 
 
 def parses(parse: Parse, flags: list[str]) -> bool:
@@ -106,27 +92,54 @@ def choices_of(vary: str, parse: Parse) -> dict[str, list[str]]:
         return {f"{name}={value}": [f"--{name}={value}"] for value in values}
     if not SWITCH.keys() >= set(map(str.lower, values)):
         raise UsageError(f"--vary {vary}: --{name} is on or off, as in {name}=on,off")
-    on, off = [f"--{name}"], [f"--no-{name}"] * negated
+    on, off = [f"--{name}"], [f"--no-{name}"] if negated else []
     return {f"{name}={value}": on if SWITCH[value.lower()] else off for value in values}
 
 
-def check_unchanged(job: Job, asked: argparse.Namespace) -> None:
-    """A resume keeps settings that no flag names, and takes a new learning rate. Not here."""
+def check_unchanged(job: Job, asked: argparse.Namespace, code: str | None) -> Job:
+    """A resume keeps unnamed settings, and takes a new rate, length or code. A sweep must not."""
     saved = checkpoint_to_resume(job.folder, job.settings)
-    free = FREE_ON_RESUME | {"seed", "save_freq", "print_freq"}
+    free = FREE_ON_RESUME - {"total_steps", "target_return"} | {"seed", "save_freq", "print_freq"}
     free |= {"schedule_start", "critic_warmup"}  # --init-from derives them as the run starts
-    for name in sorted(vars(asked).keys() - free) if saved.get("step") else []:
-        if (now := vars(asked)[name]) != (then := saved["config"].get(name, now)):
-            raise UsageError(f"{job.folder} ran with {name} {then}, not {now}. Name another --out")
+    if not saved:
+        return job
+    then, now = saved["config"], vars(asked) | {"code": code}
+    if saved["trained_by"]:  # an earlier release had other code, and that is no edit
+        then |= recorded_source(job.folder)
+    differing = {name for name in now.keys() & then.keys() - free if now[name] != then[name]}
+    for name in sorted(differing - OF_A_RELEASE.keys()):
+        what = "other code" if name == "code" else f"{name} {then[name]}, not {now[name]}"
+        raise UsageError(f"{job.folder} ran with {what}. Name another --out")
+    return job._replace(label=f"{job.label} (earlier release)") if differing else job
+
+
+def wait_until_free(folder: Path) -> None:
+    """The runs of a sweep that was killed take a moment to save."""
+    for _ in range(SECONDS_TO_SAVE):
+        with contextlib.suppress(UsageError):
+            return lock_folder(folder).close()
+        time.sleep(1)
+    lock_folder(folder).close()
+
+
+def code_of(path: Path) -> str | None:
+    """The digest that a run of this script would record."""
+    is_bundle = "\nfrom common." not in path.read_text("utf-8", "replace")
+    return source_facts(str(path), with_core=not is_bundle).get("code")
 
 
 def plan(args: argparse.Namespace, script: dict[str, Any], base: list[str]) -> list[Job]:
     """Every run, once the script has accepted its flags, its folder and its environment."""
     parse, jobs = script["parse_args"], []
     seen: dict[str, list[str]] = {}
+    code = code_of(Path(script["__file__"]))
     if own := {flag.split("=")[0] for flag in base} & {"--seed", "--run-dir", "--eval"}:
         raise UsageError(f"leave {own.pop()} out of the script's flags: see --seeds and --out")
     axes = [choices_of(vary, parse) for vary in args.vary]
+    varied = [next(iter(axis)).partition("=")[0] for axis in axes]
+    fixed = [re.sub(r"^--(no-)?|=.*", "", flag) for flag in base if flag.startswith("--")]
+    for name in (name for name in varied if [*varied, *fixed].count(name) > 1):
+        raise UsageError(f"--{name} is given twice. Put all its values in one --vary {name}=A,B")
     for chosen in itertools.product(*(axis.items() for axis in axes)):
         names, flags = [name for name, _ in chosen], [f for _, some in chosen for f in some]
         settings = parse([*base, *flags])
@@ -140,8 +153,9 @@ def plan(args: argparse.Namespace, script: dict[str, Any], base: list[str]) -> l
         for seed in dict.fromkeys(args.seeds):
             folder = args.out / re.sub(r"[^\w.=+-]+", "_", "_".join([*names, f"seed={seed}"]))
             whole = [*base, *flags, "--seed", str(seed), "--resume", "--run-dir", str(folder)]
-            jobs.append(Job(folder, label, whole, parse(whole)))
-            check_unchanged(jobs[-1], settings)
+            if (folder / ".lock").exists():
+                wait_until_free(folder)
+            jobs.append(check_unchanged(Job(folder, label, whole, parse(whole)), settings, code))
     if len({job.folder for job in jobs}) < len(jobs):
         raise UsageError("two values differ only in punctuation, and would share a folder")
     return jobs
@@ -166,16 +180,19 @@ def steps_of(job: Job) -> int:
 def launch(path: Path, job: Job) -> subprocess.Popen[bytes]:
     job.folder.mkdir(parents=True, exist_ok=True)
     search = filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])  # a copy needs common/ too
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search), IN_A_SWEEP: "1"}
     with (job.folder / "output.txt").open("ab") as log:
         command = [sys.executable, str(path), *job.flags]
-        return subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+        return subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment
+        )
 
 
 def run_all(path: Path, jobs: list[Job], at_once: int) -> list[Job]:
     """Returns the runs that failed. After Ctrl-C it waits for each run to save, and raises."""
     waiting, failed = [job for job in jobs if not is_finished(job)], []
     say(f"{len(jobs)} runs, {len(jobs) - len(waiting)} of them finished; {at_once} at a time")
+    code = code_of(path)
     running: dict[subprocess.Popen[bytes], Job] = {}
     total, stop, told = sum(job.settings.total_steps for job in jobs), StopFlag(), time.monotonic()
     bar = tqdm(total=total, unit=" steps", unit_scale=True, disable=None, dynamic_ncols=True)
@@ -183,12 +200,14 @@ def run_all(path: Path, jobs: list[Job], at_once: int) -> list[Job]:
         try:
             while (waiting or running) and not stop.signal:
                 while waiting and len(running) < at_once:
+                    if code_of(path) != code:
+                        raise UsageError(f"{path} or common/ was edited. Undo that to go on")
                     running[launch(path, waiting[0])] = waiting[0]
                     say(f"started {waiting.pop(0).folder}")
                 time.sleep(0.25)
                 for process in [p for p in running if p.poll() is not None and not stop.signal]:
                     job = running.pop(process)
-                    failed += [job] * bool(process.returncode)
+                    failed += [job] if process.returncode else []
                     say(f"{'FAILED' if process.returncode else 'ended'} {job.folder}")
                 bar.update((steps := sum(map(steps_of, jobs))) - bar.n)
                 if bar.disable and time.monotonic() > told + SECONDS_BETWEEN_LINES:
@@ -210,6 +229,10 @@ def sweep(args: argparse.Namespace) -> int:
     share = max(cores // min(args.jobs or cores, runs), 1)
     with cores_granted(share):
         path, script = load_script(name)
+        if not {"parse_args", "build_envs", "build_agent", "load_policy"} <= script.keys():
+            raise UsageError(
+                f"{name} keeps no run folder. Use a script or a full bundle, not --bare"
+            )
         jobs = plan(args, script, base)
         workers = {job.settings.processes for job in jobs if "processes" in job.settings}
         widest = max([share, *workers])

@@ -14,10 +14,11 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-read -ra scripts <<<"${SCRIPTS:-ddqn_atari}"
-read -ra tasks <<<"${TASKS:-Pong}"
-read -ra seeds <<<"${SEEDS:-1 2 3}"
-read -ra flags <<<"${FLAGS:-}"
+# With -d '' every line is read, and reaching the end counts as a failure.
+read -rd '' -a scripts <<<"${SCRIPTS:-ddqn_atari}" || true
+read -rd '' -a tasks <<<"${TASKS:-Pong}" || true
+read -rd '' -a seeds <<<"${SEEDS:-1 2 3}" || true
+read -rd '' -a flags <<<"${FLAGS:-}" || true
 runs=$((${#scripts[@]} * ${#tasks[@]} * ${#seeds[@]}))
 
 for script in "${scripts[@]}"; do

@@ -7,8 +7,9 @@ import os
 import re
 import time
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 import numpy as np
 import torch
@@ -16,9 +17,11 @@ import torch
 from common.errors import RunError, UsageError
 from common.harness.exits import NotFiniteError
 from common.harness.migrate import FORMAT, up_to_date
+from common.probe import OutputsOn, probe
 from common.spaces import Spaces
 
 KEYS = {"script": str, "config": dict, "step": int, "spaces": dict, "model": dict}
+KEYS |= {"trained_by": str, "probes": dict}
 
 
 class Stateful(Protocol):
@@ -28,12 +31,13 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Replace `path` in one move, so that a kill or a full disk leaves the old file as it was."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         for _ in range(20):  # Windows refuses while another program is reading the old file
@@ -45,6 +49,11 @@ def write_atomically(path: Path, data: bytes) -> None:
         raise RunError(f"cannot write {path}: {error.strerror}") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    with replacing(path) as file:
+        file.write(data)
 
 
 def plain(value: Any) -> Any:
@@ -59,8 +68,12 @@ def as_json(settings: Any, **options: Any) -> str:
     )
 
 
-def read_plain_data(file: Any) -> Any:
+def read_plain_data(file: Any, mmap: bool = False) -> Any:
     """Runs no code. NumPy's floats are let through, since the first release could save them."""
+    if isinstance(file, Path):
+        with zipfile.ZipFile(file) as archive:
+            if archive.testzip():  # torch itself skips the checksums
+                raise zipfile.BadZipFile
     floats = [
         np.float64(0).__reduce__()[0],
         np.dtype,
@@ -68,7 +81,7 @@ def read_plain_data(file: Any) -> Any:
         np.dtypes.Float32DType,
     ]
     with torch.serialization.safe_globals(floats):  # type: ignore[arg-type]
-        return torch.load(file, map_location="cpu", weights_only=True)
+        return torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
 
 
 def copy_to_cpu(value: Any, name: str) -> Any:
@@ -99,19 +112,22 @@ def save_checkpoint(path: Path, contents: dict[str, Any]) -> None:
     write_atomically(path, buffer.getvalue())
 
 
+def agent_file(path: str | Path) -> Path:
+    """A run folder stands for its best.pt, or for its latest.pt if it has none yet."""
+    files = [Path(path, name) for name in ("best.pt", "latest.pt")]
+    return next(filter(Path.is_file, files), Path(path))
+
+
 def load_checkpoint(path: str | Path, script: str | None = None) -> dict[str, Any]:
     """Read a checkpoint, of `script` if that is given, or say why the file is not one."""
     if not Path(path).is_file():
         raise UsageError(f"there is no checkpoint file at {path}. Name one, such as RUN/latest.pt")
     try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch itself skips the checksums
-                raise zipfile.BadZipFile
-        checkpoint: dict[str, Any] = read_plain_data(path)
+        checkpoint: dict[str, Any] = read_plain_data(Path(path))
         newer = checkpoint["format"] > FORMAT
-        if not newer and not all(isinstance(checkpoint[key], kind) for key, kind in KEYS.items()):
-            raise TypeError
         checkpoint = up_to_date(checkpoint)
+        if not newer and not all(isinstance(checkpoint[k], kind) for k, kind in KEYS.items()):
+            raise TypeError
     except Exception as error:
         raise UsageError(
             f"{path} is cut short, damaged or not an rl-scripts checkpoint. Use another copy"
@@ -126,13 +142,32 @@ def load_checkpoint(path: str | Path, script: str | None = None) -> dict[str, An
     return checkpoint
 
 
-def restore(part: Stateful, checkpoint: dict[str, Any], name: str) -> None:
+def restore(part: Any, checkpoint: dict[str, Any], name: str, outputs_on: OutputsOn) -> None:
+    """Load a network or an optimiser. A network must then compute what it did when it was saved."""
     try:
         part.load_state_dict(checkpoint[name])
     except (KeyError, RuntimeError, ValueError) as error:
-        raise UsageError(
-            f"the checkpoint's '{name}' is missing or does not fit its settings. Use another copy"
-        ) from error
+        raise another_network(checkpoint, f"its '{name}' does not fit") from error
+    if name in checkpoint["probes"]:
+        then, now = (
+            checkpoint["probes"][name],
+            probe(part, Spaces(**checkpoint["spaces"]), outputs_on),
+        )
+        for old, new in zip(then, now, strict=False):
+            # Far above what processors and libraries differ by, and far below what an edit does.
+            if (
+                old.shape != new.shape
+                or not (old - new).abs().max() <= 1e-3 * old.abs().max() + 1e-7
+            ):
+                raise another_network(checkpoint, f"its '{name}' computes something else here")
+
+
+def another_network(checkpoint: dict[str, Any], problem: str) -> UsageError:
+    trainer = checkpoint["trained_by"] or f"an edited copy of {checkpoint['script']}.py"
+    return UsageError(
+        f"the checkpoint is of another network: {problem}. It was trained by {trainer}, so use "
+        "that script as it was then. tools/export.py takes it as --script"
+    )
 
 
 def check_spaces(checkpoint: dict[str, Any], spaces: Spaces) -> None:

@@ -15,7 +15,8 @@ import numpy as np
 from common.errors import UsageError
 from common.flags import count, positive, positive_count, real
 from common.harness.advice import MADE_BY_USER
-from common.harness.checkpoint import as_json, load_checkpoint
+from common.harness.checkpoint import agent_file, as_json, load_checkpoint
+from common.harness.env_kwargs import kwargs_from_a_file
 from common.harness.migrate import FORMAT_1_FLAGS
 from common.settings import FlagParser, Settings
 
@@ -52,6 +53,12 @@ def resume_command(args: argparse.Namespace, folder: Path) -> str:
 
 def without(settings: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name not in names}
+
+
+def is_another_task(saved: dict[str, Any], now: dict[str, Any]) -> bool:
+    """What a program makes itself could be anything."""
+    tasks = [(task["env"], as_json(task["env_kwargs"] or None)) for task in (saved, now)]
+    return tasks[0] != tasks[1] or now["env"] == MADE_BY_USER
 
 
 class Parser(FlagParser):
@@ -94,7 +101,11 @@ class Parser(FlagParser):
         add("--lr-ramp", help="updates over which the learning rate rises; else 200", type=count)
         self.set_defaults(schedule_start=0, lr_ramp=0)
         add = self.group("evaluation")
-        add("--eval", help="play this file instead of training; prints JSON", metavar="CHECKPOINT")
+        add(
+            "--eval",
+            help="play this file, or this run's best.pt; prints JSON",
+            metavar="CHECKPOINT",
+        )
         add("--eval-episodes", help="whole episodes to play", type=positive_count, default=10)
         add("--video", help="with --eval: write an .mp4 or a short .gif", metavar="FILE")
         add("--render", help="with --eval: play in a window", action="store_true")
@@ -121,7 +132,7 @@ class Parser(FlagParser):
         if given.get("eval"):
             if given.get("resume") or given.get("init_from"):
                 self.error("--eval plays, and --resume and --init-from train: give one of them")
-            return self.to_evaluate(given["eval"], given)
+            return self.to_evaluate(str(agent_file(given["eval"])), given)
         if given.get("video") or given.get("render"):
             self.error("--video and --render need --eval CHECKPOINT")
         if given.get("resume"):
@@ -135,7 +146,7 @@ class Parser(FlagParser):
         _, saved = self.read(path, given)
         free = self.free | {"env", "env_kwargs", "seed", "max_episode_steps"}
         self.refuse_clashes(path, saved, without(given, free))
-        return without(saved, self.free)
+        return without(saved, self.free) | {"env_kwargs": kwargs_from_a_file(path, saved, given)}
 
     def to_resume(self, path: Path, given: dict[str, Any]) -> dict[str, Any]:
         checkpoint, saved = self.read(path, given)
@@ -160,6 +171,10 @@ class Parser(FlagParser):
             # The file's own preset may have changed since, so no value shows what its user chose.
             dropped |= self.governed() - self.shape
         kept = {k: x for k, x in saved.items() if k in self.defaults and k not in dropped}
+        if kept.get("env_kwargs"):
+            kept["env_kwargs"] = kwargs_from_a_file(path, saved, given)
+        if is_another_task(saved, self.defaults | kept | given):  # an older way may not suit it
+            kept = without(kept, {"return_scaling"})
         return kept | {"lr_ramp": RAMP_UPDATES}
 
     def governed(self) -> set[str]:

@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 from common.envs import MakeEnv
-from common.harness.checkpoint import check_spaces, load_checkpoint
+from common.harness.checkpoint import agent_file, check_spaces, load_checkpoint
 from common.harness.contract import Transparent
 from common.harness.exits import exit_code, say
 from common.harness.policy import BasePolicy, play_episodes
@@ -67,7 +67,7 @@ def filmed_maker(args: argparse.Namespace, viewer: Viewer) -> MakeEnv:
 
 
 def play(args: argparse.Namespace, policy: BasePolicy, build_envs: Callable[..., Envs]) -> None:
-    checkpoint, seed = load_checkpoint(args.eval), seed_for(args.seed, "evaluation")
+    checkpoint, seed = load_checkpoint(agent_file(args.eval)), seed_for(args.seed, "evaluation")
     if "device" in args:
         place_on(args.device, policy.network)
     with Task(args) as task:
@@ -77,6 +77,8 @@ def play(args: argparse.Namespace, policy: BasePolicy, build_envs: Callable[...,
         env: Any = task.own(build_envs(args, make_env, training=False))
         check_spaces(checkpoint, env.spaces)
         say(env.description)
+        if os.path.isdir(args.eval):
+            say(f"playing {agent_file(args.eval)}, of step {checkpoint['step']}")
         if viewer and env.spaces.atari:
             env = FilmedGames(env, viewer)
         policy.rng = np.random.default_rng(seed)

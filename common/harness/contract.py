@@ -41,9 +41,12 @@ def call_env(name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -
         raise RunError(f"the environment {name} {problem}") from error
 
 
-def not_finite(what: str, name: str, step: int) -> NotFiniteError:
+def not_finite(what: str, name: str, step: int) -> RunError:
+    """Only an action casts doubt on the agent. It never sees the others, and so can be saved."""
     where = f"{name}, at step {step} of that environment"
-    return NotFiniteError(f"NaN or infinity in the {what} of {where}")
+    return (NotFiniteError if what == "action" else RunError)(
+        f"NaN or infinity in the {what} of {where}"
+    )
 
 
 def shown(value: Any) -> str:

@@ -23,7 +23,15 @@ from common.harness.checkpoint import as_json, load_checkpoint, write_atomically
 from common.harness.exits import say
 from common.harness.migrate import FORMAT
 
-RUN_FILES = ("latest.pt", "best.pt", "config.json", "monitor.csv", "progress.csv", "eval.csv")
+RUN_FILES = (
+    "latest.pt",
+    "best.pt",
+    "config.json",
+    "monitor.csv",
+    "progress.csv",
+    "eval.csv",
+    "replay.pt",
+)
 
 
 def new_folder_name(args: argparse.Namespace) -> Path:
@@ -61,19 +69,26 @@ def fingerprint(*texts: str) -> str:
     return hashlib.sha256("".join(map(ast.unparse, trees)).encode()).hexdigest()[:6]
 
 
-def source_facts(script_file: str | None) -> dict[str, str]:
+def source_facts(
+    script_file: str, with_core: bool = __package__ == "common.harness"
+) -> dict[str, str]:
     """What tells an edited script, or an edited core, from the original."""
-    if not script_file or not os.path.isfile(script_file):
+    if not os.path.isfile(script_file):
         return {}
-    core = (
-        sorted(Path(__file__).parent.parent.glob("*.py")) if __package__ == "common.harness" else []
-    )
+    core = sorted(Path(__file__).parent.parent.glob("*.py")) if with_core else []
     texts = [
         path.read_text(encoding="utf-8-sig", errors="replace")
         for path in [Path(script_file), *core]
     ]
     with contextlib.suppress(SyntaxError):  # it is being edited
         return {"file": Path(script_file).name, "code": fingerprint(*texts)}
+    return {}
+
+
+def recorded_source(folder: Path) -> dict[str, Any]:
+    """The digest of the code that last trained in this folder, if config.json still has it."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        return {"code": json.loads((folder / "config.json").read_bytes())["code"]}
     return {}
 
 

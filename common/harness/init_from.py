@@ -1,16 +1,25 @@
 """`--init-from`: a new run that starts with a saved agent, and does not lose its skill."""
 
 import argparse
+import copy
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from common.errors import UsageError
 from common.harness.checkpoint import load_checkpoint, restore
+from common.harness.cli import is_another_task
 from common.ids import atari_game
+from common.normalizer import Normalizer
+from common.probe import OutputsOn
 from common.spaces import Spaces
+from common.step import Envs
+
+MEASURED_STEPS = 1_000
+FAR_OFF = 10  # times. Random play and a trained agent can differ by less than that
 
 
 def what_it_sees(spaces: Spaces) -> str:
@@ -32,15 +41,37 @@ def with_new_head(
     return weights
 
 
+def convert_units(normalizer: Normalizer, envs: Envs) -> int:
+    """Measure the task by random play. Replace the statistics that are far off, and count them."""
+    rng, spaces, seen = np.random.default_rng(0), envs.spaces, [envs.reset(0)]
+    while len(seen) * envs.num_envs < MEASURED_STEPS or len(seen) < 30:
+        if spaces.low is None:
+            action: Any = rng.integers(spaces.actions, size=envs.num_envs)
+        else:
+            action = rng.uniform(-1, 1, (envs.num_envs, spaces.actions))
+        seen.append(envs.step(action).observation)
+    samples = torch.from_numpy(np.concatenate(seen)).to(normalizer.mean)
+    measured = copy.deepcopy(normalizer)
+    measured.count.zero_()
+    measured.update(samples)
+    ratio, shift = measured.spread / normalizer.spread, measured.mean - normalizer.mean
+    shrunk = (ratio < 1 / FAR_OFF) & (measured.variance > 0)  # a constant shows no unit
+    far_off = shrunk | (ratio > FAR_OFF) | (shift.abs() > FAR_OFF * normalizer.spread)
+    for name in "mean", "variance", "spread":
+        getattr(normalizer, name)[far_off] = getattr(measured, name)[far_off]
+    normalizer.count.clamp_(max=10 * MEASURED_STEPS)  # so that they go on following this task
+    return int(far_off.sum())
+
+
 class Origin:
     """The file that a run starts from. A run that stopped before its first step has a copy."""
 
-    def __init__(self, args: argparse.Namespace, folder: Path) -> None:
+    def __init__(self, args: argparse.Namespace, folder: Path, outputs_on: OutputsOn) -> None:
         latest = folder / "latest.pt"
         own = load_checkpoint(latest, args.script) if latest.exists() else {}
         self.is_copy = bool(own) and own["config"]["init_from"] == args.init_from
         self.checkpoint = own if self.is_copy else load_checkpoint(args.init_from, args.script)
-        self.args, self.same_actions = args, True
+        self.args, self.outputs_on, self.same_actions = args, outputs_on, True
         self.notes: list[str] = []  # for the user
 
     def suggest(self, **settings: Any) -> None:
@@ -48,33 +79,45 @@ class Origin:
         if not self.is_copy:
             vars(self.args).update({k: x for k, x in settings.items() if k not in self.args.typed})
 
-    def restore(self, network: nn.Module, name: str) -> None:
-        restore(network, self.checkpoint, name)
+    def restore(self, network: nn.Module, name: str, read_by: nn.Module) -> None:
+        """A second network, which shares the normaliser that `read_by` has by now."""
+        adapted = copy.deepcopy(read_by.state_dict())
+        saved = self.checkpoint[name]
+        weights = {k: x for k, x in saved.items() if ".returns." not in k}
+        weights |= {k: x for k, x in adapted.items() if ".returns." in k}
+        restore(network, self.checkpoint | {name: weights}, name, self.outputs_on)
+        read_by.load_state_dict(adapted)
 
-    def load_into(self, network: nn.Module, spaces: Spaces, earliest: int = 0) -> None:
+    def load_into(self, network: nn.Module, envs: Envs, earliest: int = 0) -> None:
         """Take the file's agent. Schedules go on where they were, or at least from `earliest`."""
-        args, then, config = (
-            self.args,
-            Spaces(**self.checkpoint["spaces"]),
-            self.checkpoint["config"],
-        )
+        args, saved, spaces = self.args, self.checkpoint, envs.spaces
+        then, config = Spaces(**saved["spaces"]), saved["config"]
         if what_it_sees(then) != what_it_sees(spaces):
             raise UsageError(
                 f"{args.init_from} was trained on observations {what_it_sees(then)}, and "
                 f"{args.env} has {what_it_sees(spaces)}. Use a task with the same ones, or leave "
                 "--init-from out"
             )
-        self.suggest(
-            schedule_start=max(self.checkpoint["step"] + config["schedule_start"], earliest)
-        )
-        weights, fresh = self.checkpoint["model"], network.state_dict()
+        self.suggest(schedule_start=max(saved["step"] + config["schedule_start"], earliest))
+        weights, fresh = saved["model"], copy.deepcopy(network.state_dict())
         if then.actions != spaces.actions:
             self.notes.append(
                 f"the head is new: {spaces.actions} actions in place of {then.actions}"
             )
             self.suggest(schedule_start=0)  # a policy that knows nothing has to explore
             weights, self.same_actions = with_new_head(weights, fresh, then.actions), False
+        other_task = not self.is_copy and is_another_task(config, vars(args))
+        if other_task:  # rewards may be in other units
+            weights = {k: x for k, x in weights.items() if ".returns." not in k}
+            weights |= {k: x for k, x in fresh.items() if ".returns." in k}
+        probes = saved["probes"] if self.same_actions else {}
+        restore(network, saved | {"model": weights, "probes": probes}, "model", self.outputs_on)
         if len({game[0] for game in map(atari_game, [config["env"], args.env]) if game}) > 1:
             self.notes.append("the mean frame is new, since this game has another background")
-            weights = weights | {k: x for k, x in fresh.items() if k.endswith("mean_frame")}
-        restore(network, {"model": weights}, "model")
+            background = {k: x for k, x in fresh.items() if k.endswith("mean_frame")}
+            network.load_state_dict(weights | background)
+        for layer in network.modules() if other_task and args.normalize else ():
+            if isinstance(layer, Normalizer) and (changed := convert_units(layer, envs)):
+                self.notes.append(
+                    f"{changed} observed numbers are in other units, and are rescaled"
+                )

@@ -4,15 +4,19 @@ Afterwards a checkpoint looks as if written today, and spells out every setting 
 gives its old behaviour. This is the only module that knows of old names and retired layers.
 """
 
+import argparse
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from common.encoder import MotionConv
 from common.ids import atari_game
-from common.normalizer import AtariNormalizer, Encoder, Normalizer
+from common.normalizer import AtariNormalizer, Encoder, Normalizer, RunningMoments
+from common.returns import RETURN_SCALERS
+from common.settings import OF_A_RELEASE
 from common.spaces import Spaces
 
 FORMAT = 2
@@ -20,6 +24,8 @@ FORMAT = 2
 # The settings that a file of format 1 may lack, as it behaved without them.
 # fmt: off
 FORMAT_1_IMPLIED: dict[str, dict[str, Any]] = {
+    "any": {"init_from": None, "schedule_start": 0, "return_scaling": "largest",
+            "whole_images": False, "variance_floor": 1e-30},
     "ddqn_atari": {"normalize": True, "image_layout": "auto", "lr_halved_at": 0,
                    "target_tau": 0.0, "beta2": 0.999},
     "a2c_atari": {"normalize": True, "image_layout": "auto", "lr_halved_at": 0,
@@ -27,8 +33,9 @@ FORMAT_1_IMPLIED: dict[str, dict[str, Any]] = {
     "a3c_discrete": {"normalize": False, "image_layout": "flat", "lr_halved_at": 0,
                      "entropy_halved_at": 0, "beta1": 0.9},
     "a3c_continuous": {"critic_loss_coefficient": 0.5, "variance_bias": 0.0, "action_penalty": 0.0,
-                       "beta1": 0.9, "optimizer_eps": 1e-8},
-    "rdpg": {"normalize": False, "critic_warmup": 0},
+                       "beta1": 0.9, "optimizer_eps": 1e-8,
+                       "return_scaling": "deviation", "variance_floor": 1e-8},
+    "rdpg": {"normalize": False, "critic_warmup": 0, "return_scaling": "none"},
 }
 FORMAT_1_NAMES = {
     "ddqn_atari": {"burnin": "warmup"},
@@ -52,9 +59,12 @@ def up_to_date(checkpoint: dict[str, Any]) -> dict[str, Any]:
 def settings_from_format_1(script: str, saved: dict[str, Any]) -> dict[str, Any]:
     """For a checkpoint's settings, and for config.json."""
     names = FORMAT_1_NAMES.get(script, {})
-    config = {"init_from": None, "schedule_start": 0, **FORMAT_1_IMPLIED.get(script, {})}
+    config = FORMAT_1_IMPLIED["any"] | FORMAT_1_IMPLIED.get(script, {})
     config |= {names.get(name, name): value for name, value in saved.items() if name != "save"}
     config["lr_ramp"] = 200 if config["init_from"] else 0
+    if "env" in config and atari_game(config["env"]):  # these have no bearing there
+        config |= OF_A_RELEASE
+        config["return_scaling"] = "optimistic" if script == "ddqn_atari" else "centred"
     if "critic_warmup" in config and not config["init_from"]:
         config["critic_warmup"] = 0  # it had no effect
     if script == "ddqn_atari" and "alpha" in config:
@@ -72,8 +82,8 @@ def settings_from_format_1(script: str, saved: dict[str, Any]) -> dict[str, Any]
 def from_format_1(checkpoint: dict[str, Any]) -> dict[str, Any]:
     script, old = checkpoint["script"], dict(checkpoint["spaces"])
     config, parts = settings_from_format_1(script, checkpoint["config"]), old.pop("given", ())
-    old.setdefault("bytes", len(old["observation"]) == 3)  # Atari's frames
-    spaces = Spaces(**old, parts=parts)
+    in_bytes = old.pop("bytes", len(old["observation"]) == 3)  # as Atari's frames are
+    spaces = Spaces(**old, parts=parts, storage="uint8" if in_bytes else "float32")
     if config.get("image_layout", "").startswith("channels") and not spaces.images:
         config["image_layout"] = "auto"  # it had no effect
     for name, state in checkpoint.items():
@@ -81,26 +91,80 @@ def from_format_1(checkpoint: dict[str, Any]) -> dict[str, Any]:
             network_from_format_1(state, script, spaces, config)
     if "optimizers" in checkpoint:
         checkpoint["optimizer"] = checkpoint.pop("optimizers")
-    return checkpoint | {"format": 2, "config": config, "spaces": spaces._asdict()}
+    unsigned = {"trained_by": "", "probes": {}}
+    return checkpoint | unsigned | {"format": 2, "config": config, "spaces": spaces._asdict()}
 
 
 def network_from_format_1(
     state: dict[str, Tensor], script: str, spaces: Spaces, config: dict[str, Any]
 ) -> None:
     """Each network now has a normaliser. One that had none gets one that changes nothing."""
-    mean_frame = state.pop("mean_frame", None)
-    if spaces.atari and mean_frame is not None:
-        state["normalizer.mean_frame"] = mean_frame
-    if spaces.atari:
+    prefix = "history.normalizer." if script == "rdpg" else "normalizer."
+    if (mean_frame := state.pop("mean_frame", None)) is not None and spaces.atari:
+        state[f"{prefix}mean_frame"] = mean_frame
+    if spaces.atari or script not in FORMAT_1_IMPLIED:
         return
-    normalizer = Normalizer(spaces.observation[0]).state_dict()
+    normalizer = Normalizer(spaces, argparse.Namespace(**config)).state_dict()
+    if (largest := state.pop(f"{prefix}largest_return", None)) is not None and script != "rdpg":
+        normalizer["returns.largest"] = largest
     if script == "a3c_continuous":
-        moments = {k: state.pop(f"observation_moments.{k}") for k in ("count", "mean", "variance")}
+        for name in "count", "mean", "variance":
+            normalizer[name] = state.pop(f"observation_moments.{name}")
+            normalizer[f"returns.{name}"] = state.pop(f"return_moments.{name}")
         if config["normalize"]:
-            normalizer |= moments | {"spread": (moments["variance"] + 1e-8).sqrt()}
+            normalizer["spread"] = (normalizer["variance"] + 1e-8).sqrt()
             normalizer["limit"].fill_(10)
     for name, value in normalizer.items():
-        state.setdefault(f"{'history.' if script == 'rdpg' else ''}normalizer.{name}", value)
+        state.setdefault(prefix + name, value)
+
+
+# ---- Retired ways to scale rewards, with the methods of ReturnScaler ----
+
+
+class Unscaled(nn.Module):
+    def __init__(self, gamma: float) -> None:
+        super().__init__()
+
+    def see(self, reward: np.ndarray, terminal: np.ndarray, restarted: np.ndarray) -> None:
+        pass
+
+    def scaled(self, rewards: Any, terminal: Any) -> Any:
+        return rewards
+
+
+class ByLargestReturn(nn.Module):
+    def __init__(self, gamma: float) -> None:
+        super().__init__()
+        self.gamma, self.largest = gamma, nn.Buffer(torch.tensor(0.0))
+        self.running_return: Any = 0.0
+
+    def see(self, reward: np.ndarray, terminal: np.ndarray, restarted: np.ndarray) -> None:
+        total = self.gamma * self.running_return + reward
+        self.running_return = total * ~restarted
+        self.largest.clamp_(min=float(abs(total).max()))
+
+    def scaled(self, rewards: Any, terminal: Any) -> Any:
+        return rewards * (10 / (float(self.largest) or 10))
+
+
+class ByDeviationOfReturns(RunningMoments):
+    def __init__(self, gamma: float) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.running_return: Any = 0.0
+        self.sums: list[np.ndarray] = []
+
+    def see(self, reward: np.ndarray, terminal: np.ndarray, restarted: np.ndarray) -> None:
+        self.sums.append(self.gamma * self.running_return + reward)
+        self.running_return = self.sums[-1] * ~restarted
+
+    def scaled(self, rewards: Any, terminal: Any) -> Any:
+        self.update(torch.from_numpy(np.concatenate(self.sums)))
+        self.sums.clear()
+        return (rewards / (self.variance + 1e-8).sqrt()).clamp(-10, 10)
+
+
+RETURN_SCALERS.update(none=Unscaled, largest=ByLargestReturn, deviation=ByDeviationOfReturns)
 
 
 # ---- Retired networks. Folded into today's layers they would play alike, but train otherwise. ----

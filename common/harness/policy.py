@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from common.harness.checkpoint import load_checkpoint, restore
+from common.harness.checkpoint import agent_file, load_checkpoint, restore
 from common.harness.exits import say
 from common.harness.inputs import as_input
 from common.machine import place_on
+from common.probe import OutputsOn
 from common.spaces import Spaces
 from common.step import Envs, Episode
 
@@ -35,13 +36,18 @@ class BasePolicy:
 
     @classmethod
     def load(
-        cls, path: str | Path, script: str, make: MakeNetwork, seed: int | None = None
+        cls,
+        path: str | Path,
+        script: str,
+        make: MakeNetwork,
+        outputs_on: OutputsOn,
+        seed: int | None = None,
     ) -> Self:
-        checkpoint = load_checkpoint(path, script)
+        checkpoint = load_checkpoint(agent_file(path), script)
         spaces = Spaces(**checkpoint["spaces"])
         network = make(spaces, argparse.Namespace(**checkpoint["config"]))
         place_on("cpu", network)
-        restore(network, checkpoint, "model")
+        restore(network, checkpoint, "model", outputs_on)
         return cls(network, spaces, seed)
 
     def reset(self) -> None:

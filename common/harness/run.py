@@ -2,10 +2,10 @@
 
 import argparse
 import contextlib
+import copy
 import importlib.util
 import json
 import math
-import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,11 +14,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from torch import nn
 
 from common.errors import RunError, UsageError
 from common.harness.advice import MADE_BY_USER
+from common.harness.best import BestAgent, Candidate
 from common.harness.checkpoint import (
-    Stateful,
     as_json,
     check_spaces,
     load_checkpoint,
@@ -33,6 +34,7 @@ from common.harness.folder import (
     lock_folder,
     monitor_preamble,
     new_folder_name,
+    recorded_source,
     set_aside,
     source_facts,
     write_config,
@@ -42,23 +44,28 @@ from common.harness.inputs import facts_of_parts
 from common.harness.memory import check_fits, memory_bytes
 from common.harness.policy import BasePolicy, play_episodes
 from common.harness.progress import PROGRESS_COLUMNS, Progress, draw_curve
-from common.harness.signals import StopFlag
+from common.harness.replay_file import load_replay, save_replay
+from common.harness.signals import StopFlag, stop_with_the_sweep
 from common.harness.task import Task, seed_global_generators
 from common.ids import atari_game
+from common.probe import OutputsOn, signature
 from common.step import Envs, Episode, Report, seed_for
 
 RECENT_EPISODES = 20
 SECONDS_BETWEEN_REPORTS = 5
+EVALUATION_SHARE = 0.09  # of a run's time, unless the user has chosen --eval-every
 
 
 class Run(Task):
     """A new Run only looks at its folder. `start` writes it, and leaving the `with` block saves."""
 
-    def __init__(self, parser: Parser, args: argparse.Namespace, make_env: object = None) -> None:
+    def __init__(
+        self, parser: Parser, args: argparse.Namespace, make_env: object, outputs_on: OutputsOn
+    ) -> None:
         self.parser, args = parser, parser.settled(args, own_env=bool(make_env))
         super().__init__(args, make_env)
         self.launched = time.monotonic()
-        self.source = source_facts(sys._getframe(1).f_globals.get("__file__"))  # of `train`
+        self.outputs_on, self.source = outputs_on, source_facts(outputs_on.__code__.co_filename)
         self.name = Path(args.run_dir) if args.run_dir else new_folder_name(args)  # for messages
         self.folder = self.name.absolute()  # the environment may change the working directory
         if args.tensorboard and not importlib.util.find_spec("tensorboard"):
@@ -69,7 +76,11 @@ class Run(Task):
         self.warnings: list[str] = []  # shown once the run starts
         self.counters: dict[str, int] = {}  # reported as they stand, where `log` averages
         self.read_folder()
-        self.origin = Origin(args, self.folder) if args.init_from and not self.step else None
+        self.origin = (
+            Origin(args, self.folder, outputs_on) if args.init_from and not self.step else None
+        )
+        self.choice, self.replay = BestAgent(), None
+        self.evaluating_seconds = self.last_evaluation_seconds = 0.0
         self.update_size = "", 0, 0  # see check_update
         self.seed = seed_for(args.seed, "training", self.step)  # a resumed run plays new games
         if self.step >= args.total_steps:
@@ -81,6 +92,7 @@ class Run(Task):
         super().__enter__()
         self.callback(torch.set_num_threads, torch.get_num_threads())
         seed_global_generators(self.seed)
+        stop_with_the_sweep()
         return self
 
     def on_silence(self, problem: str) -> None:
@@ -98,34 +110,40 @@ class Run(Task):
         was_on_target = same_target and self.saved.get("on_target", False)  # it can slip back
         self.on_target: bool = was_on_target or self.meets_target()
         self.changes: list[str] = self.saved.get("changes", [])
-        self.best = -math.inf
 
     def read_best(self) -> None:
         """best.pt can be newer than latest.pt, so it holds the score to beat."""
         numbered = [] if self.step else self.folder.glob("update-*.pt")
         for path in [*self.folder.glob("best.pt"), *numbered]:
             try:
-                checkpoint = load_checkpoint(path, self.args.script)
-                score = checkpoint["score"] if path.name == "best.pt" else -math.inf
+                saved = load_checkpoint(path, self.args.script)
+                score = saved["score"] if path.name == "best.pt" else None
             except (UsageError, KeyError):
                 set_aside(path, "cannot be read as this run's")
                 continue
-            then, now = checkpoint["config"], self.config()
+            then, now = saved["config"], self.config()
             if not self.step and any(then[k] != now.get(k) for k in then.keys() - self.parser.free):
                 set_aside(path, "was trained with other settings")
-            else:
-                self.best = max(self.best, score)
+            elif score is not None:
+                self.choice.best = Candidate(
+                    score, saved["step"], saved.get("training_episodes", 0)
+                )
+                self.choice.by_evaluation_only = (
+                    self.asked_to_evaluate and "training_episodes" not in saved
+                )
 
     def record_changes(self) -> None:
-        before = self.saved.get("config", {})
-        for name in sorted(self.parser.rates & before.keys()):
-            if before[name] != (now := vars(self.args).get(name)):
+        before = self.saved.get("config", {}) | (recorded_source(self.folder) if self.step else {})
+        for name in sorted((self.parser.rates | {"code"}) & before.keys()):
+            if before[name] != (now := (vars(self.args) | self.source).get(name, before[name])):
                 self.changes.append(f"{name} {before[name]} to {now} at step {self.step}")
                 self.warnings.append(f"changing {self.changes[-1]}")
 
     def check_update(self, sizes: list[str], samples: int, state_size: int = 0) -> None:
         """Refuse `sizes` that multiply up to an update of more `samples` than the RAM can hold."""
         flags = " ".join(f"--{name.replace('_', '-')} {vars(self.args)[name]}" for name in sizes)
+        self.choice, self.replay = BestAgent(), None
+        self.evaluating_seconds = self.last_evaluation_seconds = 0.0
         self.update_size = f"an update with {flags}", samples, state_size
         self.check_update_of(80 * 80 if atari_game(self.args.env) else 0)  # games are slow to load
 
@@ -142,14 +160,16 @@ class Run(Task):
             self.warnings.append(
                 f"{size} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free"
             )
-        if self.args.total_steps <= self.step + first_update:
+        refilled = 0 if (self.folder / "replay.pt").exists() else self.step  # from this step
+        if self.args.total_steps <= refilled + first_update:
             self.warnings.append(
                 f"nothing will be learned: updates start after {first_update} steps have filled "
                 f"the replay memory, and --total-steps is {self.args.total_steps}"
             )
 
-    def start(self, envs: Envs, agent: NamedTuple) -> None:
+    def start(self, envs: Envs, agent: NamedTuple, replay: Any = None) -> None:
         """Open the folder. Each field of `agent` is saved; the first, which acts, as "model"."""
+        self.replay = replay
         (_, model), *others = agent._asdict().items()
         parts = {name: part for name, part in others if part is not model}
         self.enter_context(self.open(envs, {"model": model, **parts}))
@@ -165,7 +185,7 @@ class Run(Task):
             self.report_and_save(report_every)
 
     @contextlib.contextmanager
-    def open(self, envs: Envs, parts: dict[str, Stateful]) -> Iterator[None]:
+    def open(self, envs: Envs, parts: dict[str, Any]) -> Iterator[None]:
         """Train within this. `parts` go into each checkpoint, and are restored on a resume."""
         self.spaces, self.parts = envs.spaces, parts
         if self.maker.made and self.maker.made[0].size == self.spaces.flat_size:  # for load_policy
@@ -189,25 +209,38 @@ class Run(Task):
                     yield
                     self.report()
             except NotFiniteError:
-                raise  # latest.pt stays as it was
+                self.save_best()  # latest.pt stays as it was
+                raise
             except BaseException:
-                self.save_and_say()
+                self.save_at_the_end(as_planned=False)
                 raise
             else:
-                self.save_and_say()
+                self.save_at_the_end(as_planned=not self.stop.signal)
 
-    def save_and_say(self) -> None:
-        self.save()
+    def save_at_the_end(self, as_planned: bool) -> None:
+        self.save_latest()
+        if self.step:
+            self.choice.finish(self.step, self.recent, self.parts["model"])
+            self.save_best()
+        if self.step and self.replay is not None:
+            save_replay(self.folder / "replay.pt", self.replay, [self.step, self.episodes])
+        self.draw()
+        best = (
+            [f"the best agent is {self.name / 'best.pt'}: {self.choice.best}"] if self.step else []
+        )
+        resume = [] if self.complete else [f"resume with: {resume_command(self.args, self.name)}"]
         say(f"saved step {self.step} to {self.name / 'latest.pt'}")
-        if not self.complete:
-            say(f"resume with: {resume_command(self.args, self.name)}")
+        for line in resume + best if as_planned else best + resume:  # what is wanted next is last
+            say(line)
 
     def start_files(self) -> Table:
         self.read_folder()  # again, now that no other process can change it
         if self.saved:
             check_spaces(self.saved, self.spaces)
             for name, part in self.parts.items():
-                restore(part, self.saved, name)
+                restore(part, self.saved, name, self.outputs_on)
+            if self.replay is not None:
+                load_replay(self.folder / "replay.pt", self.replay, [self.step, self.episodes])
         self.record_changes()
         self.saved = {}
         preamble = monitor_preamble(self.args.env)
@@ -262,6 +295,7 @@ class Run(Task):
             self.episodes += 1
             self.on_target = self.on_target or self.meets_target()
         if episodes:
+            self.choice.see(self.step, [episode.score for episode in episodes], self.parts["model"])
             mean = sum(self.recent) / len(self.recent)
             self.progress.bar.set_postfix_str(f"return {mean:.4g}", refresh=False)
         self.progress.bar.update(steps)
@@ -284,49 +318,74 @@ class Run(Task):
         if self.passed(report_every) if report_every else waited:
             self.report()
         if self.passed(self.args.save_every):
-            self.save()
+            self.save_latest()
+            self.save_best()
+            self.draw()
 
-    def evaluate(self, policy: type[BasePolicy], model: Stateful, env: Envs) -> None:
+    @property
+    def asked_to_evaluate(self) -> bool:
+        """Whether --eval-every is the user's choice, and not the script's."""
+        default = self.parser.defaults["eval_every"]
+        return self.args.eval_every not in (
+            0,
+            default(self.args) if callable(default) else default,
+        ) or bool(self.args.typed.get("eval_every"))
+
+    def evaluate(self, policy: type[BasePolicy], model: nn.Module, env: Envs) -> None:
         """Play `model` and log its score. Keep it as best.pt if none was better."""
-        seed, wanted = (
-            seed_for(self.args.seed, "validation"),
-            self.args.eval_episodes,
-        )  # not --eval's
-        player = policy(model, env.spaces, seed)
-        episodes = play_episodes(player, env, wanted, seed, stop=lambda: self.interrupted)
-        if len(episodes) < wanted:  # it was interrupted
+        began, asked, wanted = time.monotonic(), self.asked_to_evaluate, self.args.eval_episodes
+        allowed = EVALUATION_SHARE * (began - self.launched) - self.evaluating_seconds
+        deadline = math.inf if asked else began + allowed
+        if began + self.last_evaluation_seconds > deadline:
             return
-        scores = [episode.score for episode in episodes]
+        seed = seed_for(self.args.seed, "validation")  # not --eval's, which so is a fair test
+        player = policy(model, env.spaces, seed)
+        episodes = play_episodes(
+            player, env, wanted, seed, stop=lambda: self.interrupted or time.monotonic() > deadline
+        )
+        self.evaluating_seconds += (took := time.monotonic() - began)
+        self.last_evaluation_seconds = took * wanted / len(episodes) if episodes else 2 * took
+        if len(episodes) < wanted:
+            return
+        scores, cut = [episode.score for episode in episodes], sum(e.cut for e in episodes)
         mean, std = float(np.mean(scores)), float(np.std(scores))
         self.evaluations.append({"step": self.step, "mean": mean, "std": std})
         self.progress.plot(self.step, {"eval_mean": mean})
-        line, cut = (
-            f"step {self.step} | evaluation {mean:.4g} +- {std:.3g}",
-            sum(e.cut for e in episodes),
-        )
+        line = f"step {self.step} | evaluation {mean:.4g} +- {std:.3g}"
         say(f"{line} | {cut} cut" if cut else line)
-        if mean > self.best:
-            self.best = mean
-            self.save_agent("best.pt", model, score=mean)
+        self.choice.evaluated(self.step, mean, model, decisive=asked)
+        self.save_best()
 
     def config(self) -> Any:
         return json.loads(as_json(vars(self.args)))
 
-    def save_agent(self, name: str, model: Stateful, **more: Any) -> None:
-        """Write what `--eval` needs, and `more`."""
-        header = {"script": self.args.script, "config": self.config(), "step": self.step}
-        contents = {**header, "spaces": self.spaces._asdict(), "model": model.state_dict(), **more}
-        save_checkpoint(self.folder / name, contents)
+    def save_file(self, name: str, step: int, parts: dict[str, Any], **more: Any) -> None:
+        parts = {  # a copy stands still, whereas workers may go on updating a network
+            key: copy.deepcopy(part) if isinstance(part, nn.Module) else part
+            for key, part in parts.items()
+        }
+        networks = {key: part for key, part in parts.items() if isinstance(part, nn.Module)}
+        contents = {"script": self.args.script, "config": self.config(), "step": step}
+        contents |= {
+            "spaces": self.spaces._asdict(),
+            **signature(networks, self.spaces, self.outputs_on),
+        }
+        contents |= {key: part.state_dict() for key, part in parts.items()}
+        save_checkpoint(self.folder / name, contents | more)
 
     def save_latest(self, name: str = "latest.pt") -> None:
-        states = {key: part.state_dict() for key, part in self.parts.items() if key != "model"}
-        states |= {"seconds": self.seconds, "episodes": self.episodes}
-        states |= {"recent_returns": list(self.recent), "on_target": self.on_target}
-        states |= {"changes": self.changes}
-        self.save_agent(name, self.parts["model"], **states)
+        books = {"seconds": self.seconds, "episodes": self.episodes, "changes": self.changes}
+        books |= {"recent_returns": list(self.recent), "on_target": self.on_target}
+        self.save_file(name, self.step, self.parts, **books)
 
-    def save(self) -> None:
-        self.save_latest()
+    def save_best(self) -> None:
+        score, step, episodes, network = self.choice.best
+        if network is not None:
+            source = {"training_episodes": episodes} if episodes else {}
+            self.save_file("best.pt", step, {"model": network}, score=score, **source)
+            self.choice.best = self.choice.best._replace(network=None)
+
+    def draw(self) -> None:
         try:
             draw_curve(self.folder, f"{self.args.script} on {self.args.env}", RECENT_EPISODES)
         except Exception as error:  # a picture is no reason to stop training

@@ -1,6 +1,7 @@
 """Ctrl-C, SIGTERM and a closed terminal set a flag, so a run ends between updates and saves."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from common.harness.exits import Terminated
 STOP_SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
 ]
+IN_A_SWEEP = "RL_SCRIPTS_IN_A_SWEEP"
 PATIENCE_SECONDS = 6  # after this, the loop is taken to be stuck in the environment
 
 
@@ -101,3 +103,15 @@ def leave_signals_to_parent() -> None:
         signal.signal(number, lambda *_: None)
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def stop_with_the_sweep() -> None:
+    """A sweep holds each run's standard input open. If it is killed, its runs save and stop."""
+
+    def wait() -> None:
+        while os.read(0, 1):
+            pass
+        signal.raise_signal(signal.SIGTERM)
+
+    if os.environ.pop(IN_A_SWEEP, None):
+        threading.Thread(target=wait, daemon=True).start()

@@ -71,7 +71,7 @@ def test_an_ablation_takes_its_ingredient_out(script, name, catch):
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_an_exercise_names_each_trap_within_its_blanks(script):
-    mistakes = exercise.mistakes_within(script)
+    mistakes = exercise.mistakes_within(script, read(ROOT / f"{script}.py"))
     assert len(mistakes) >= 5
     for name, function in mistakes:
         hand_out(script)

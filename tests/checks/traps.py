@@ -15,7 +15,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
-FOLDERS = dict.fromkeys(["atari", "episode_replay", "frame_replay", "shared_adam"], "core")
+FOLDERS = dict.fromkeys(
+    ["atari", "episode_replay", "frame_replay", "returns", "shared_adam"], "core"
+)
 FOLDERS["interface"] = "harness"
 
 
@@ -132,7 +134,7 @@ TRAPS = {
              "momentum=args.momentum", "weight_decay=1e-12, momentum=args.momentum",
              "table.q.isfinite()"),
         Trap("unclipped rewards", "ddqn::learning_sees_clipped_rewards_and_the_log_sees_raw_ones",
-             "online.normalizer.scaled(batch.rewards)", "batch.rewards",
+             "device, online.normalizer.scaled)", "device)",
              "batch.rewards"),
         Trap("evaluation draws from training's stream", "interface::a_seed_repeats_with_evaluation_on_or_off_from_a_notebook",
              "rng, device = np.random.default_rng(seed),", "rng = Policy.rng = np.random.default_rng(seed)\n    Policy.__init__ = lambda self, network, spaces, _: vars(self).update(network=network, spaces=spaces)\n    _, device = None,",
@@ -330,6 +332,11 @@ TRAPS = {
         Trap("whole stacks are stored", "frame_replay::a_step_costs_one_frame",
              "(*ring, *frame_shape)", "(*ring, *shape)",
              "< 7100"),
+    ],
+    "common/returns.py": [
+        Trap("a constant is taken off each reward, which changes the best policy", "returns::every_way_of_playing_loses_the_same_offset_however_soon_it_ends",
+             "1 - self.gamma * ~terminal", "1 - self.gamma + 0 * terminal",
+             "assert found =="),
     ],
     "common/episode_replay.py": [
         Trap("the last step is never sampled", "episode_replay::sequences_are_true_stretches_of_one_episode",

@@ -59,3 +59,18 @@ def test_the_stated_size_is_the_real_size():
     replay = EpisodeReplay(1000, Spaces([17], 6))
     held = sum(array.nbytes for array in vars(replay).values() if isinstance(array, np.ndarray))
     assert held == EpisodeReplay.bytes_needed(1000, Spaces([17], 6))
+
+
+def test_a_restored_replay_keeps_its_steps_and_starts_a_new_episode():
+    replay, no = EpisodeReplay(8, Spaces([2], 1)), np.zeros(1, bool)
+    replay.load_state_dict(filled(8, [6], open_steps=3)[0].state_dict())
+    replay.add(
+        np.array([[7, 0]]), np.array([[1]]), Step(None, [1], no, no, no, np.array([[7, 1]]), [])
+    )
+    batch = replay.sample(99, 0, 0, np.random.default_rng(0))
+    starts, lengths = batch.observations[0].tolist(), batch.mask.sum(dim=0).tolist()
+    assert set(zip(map(tuple, starts), lengths, strict=True)) == {
+        ((0, 2), 4),
+        ((1, 0), 3),
+        ((7, 0), 1),
+    }

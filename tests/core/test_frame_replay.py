@@ -31,10 +31,12 @@ def naive_transition(history, t, n_step):
     n_step=st.integers(1, 5),
     rounds=st.integers(1, 70),
     seed=st.integers(0, 2**32),
+    stop=st.integers(1, 70),
 )
-def test_replay_agrees_with_a_naive_list(capacity, num_envs, n_step, rounds, seed):
+def test_replay_agrees_with_a_naive_list(capacity, num_envs, n_step, rounds, seed, stop):
     rng, serial = np.random.default_rng(seed), iter(range(1, 65536))
-    replay = FrameReplay(capacity, num_envs, Spaces([4, 1, 2], 18, bytes=True), n_step)
+    sizes = capacity, num_envs, Spaces([4, 1, 2], 18, storage="uint8"), n_step
+    replay = FrameReplay(*sizes)
     histories = [[] for _ in range(num_envs)]
 
     def pushed(stack):  # every frame is unique and none is black
@@ -56,6 +58,12 @@ def test_replay_agrees_with_a_naive_list(capacity, num_envs, n_step, rounds, see
                 [x[env] for x in (observation, action, reward, terminal, truncated, final)]
             )
         observation = after
+        if done == stop:  # the run is saved and resumed, which truncates each open episode
+            state, replay = replay.state_dict(), FrameReplay(*sizes)
+            replay.load_state_dict({name: np.asarray(value) for name, value in state.items()})
+            observation = np.stack([pushed(black) for _ in range(num_envs)])
+            for history in histories:
+                history[-1][4] = not history[-1][3]
 
         kept = range(max(done - n_step, 0))[-int(np.ceil(capacity / num_envs)) :]
         expected = {
@@ -79,7 +87,7 @@ def test_replay_agrees_with_a_naive_list(capacity, num_envs, n_step, rounds, see
 @pytest.mark.parametrize("n_step", [1, 3])
 def test_a_replay_of_flat_observations_agrees_with_a_naive_list(dtype, n_step):
     rng, histories = np.random.default_rng(0), [[], []]
-    replay = FrameReplay(40, 2, Spaces([12], 1000, bytes=dtype == np.uint8), n_step)
+    replay = FrameReplay(40, 2, Spaces([12], 1000, storage=np.dtype(dtype).name), n_step)
     observation = rng.uniform(0, 255, (2, 12)).astype(dtype)
     for _ in range(70):
         terminal, truncated = rng.integers(6, size=2) == np.array([[0], [1]])
@@ -101,7 +109,7 @@ def test_a_replay_of_flat_observations_agrees_with_a_naive_list(dtype, n_step):
         assert all(right[:5]) and (right[5] or got[4])
 
 
-@pytest.mark.parametrize("spaces", [Spaces([8], 2), Spaces([99], 2, bytes=True)])
+@pytest.mark.parametrize("spaces", [Spaces([8], 2), Spaces([99], 2, storage="uint8")])
 def test_the_size_that_is_checked_against_the_ram_is_the_real_one(spaces):
     replay = FrameReplay(10_000, 1, spaces)
     held = sum(array.nbytes for array in vars(replay).values() if isinstance(array, np.ndarray))
@@ -109,7 +117,21 @@ def test_the_size_that_is_checked_against_the_ram_is_the_real_one(spaces):
 
 
 def test_a_step_costs_one_frame():
-    replay = FrameReplay(10_000, 1, spaces := Spaces([4, 84, 84], 6, bytes=True))
+    replay = FrameReplay(10_000, 1, spaces := Spaces([4, 84, 84], 6, storage="uint8"))
     held = sum(array.nbytes for array in vars(replay).values() if isinstance(array, np.ndarray))
     assert 7056 < held / 10_000 < 7100
     assert abs(FrameReplay.bytes_needed(10_000, spaces) / held - 1) < 0.001
+
+
+def test_rewards_are_scaled_as_they_are_sampled_and_the_padding_stays_0():
+    replay, seen, yes = (
+        FrameReplay(9, 1, Spaces([1], 2), n_step=3),
+        np.zeros((1, 1)),
+        np.ones(1, bool),
+    )
+    for ended in ~yes, yes, ~yes, ~yes:
+        replay.add(seen, [0], Step(seen, [1], ended, ~yes, ended, seen, []))
+    batch = replay.sample(
+        1, np.random.default_rng(0), scaled=lambda r, terminal: r - 5 - 10 * terminal
+    )
+    assert batch.rewards.tolist() == [[-4, -14, 0]]

@@ -123,6 +123,7 @@ def test_missing_devices(refused, script, monkeypatch, catch):
         ("a3c_discrete", "--env CartPole-v1 --life-ends-return"),
         ("ddqn_atari", "--preset fast --eps-final 0.05"),
         ("ddqn_atari", "--preset fast --sync-every 100"),
+        ("rdpg", "--reward-scale 0.1"),
     ],
 )
 def test_a_flag_that_has_no_effect_is_refused(refused, script, flags):

@@ -163,13 +163,13 @@ def test_a_full_disk_leaves_the_last_checkpoint(script, limit, catch):
         ("raise", "ZeroDivisionError: the toy broke"),
     ],
 )
-def test_a_failing_environment_is_named(script, fault, words, capfd):
-    flags = *toy(script, fault=fault), "--save-every", 32
+def test_a_failing_environment_is_named_and_the_agent_is_saved(script, fault, words, capfd):
+    flags = toy(script, fault=fault)
     assert main(script, *endless(script, *flags)) == 1
     err = capfd.readouterr().err
     assert words in err and "Traceback" not in err
     reached = 49 if script == "rdpg" else 96
-    assert load("my run")["step"] == (reached if fault == "raise" else reached // 32 * 32)
+    assert load("my run")["step"] == reached
 
 
 @every_script
@@ -194,7 +194,7 @@ def test_a_module_in_the_working_directory_trains_plays_and_resumes(script, caps
         script, *tiny(script, "--run-dir", "my run", *toy(script), *env), workers=workers
     ) as run:
         assert run.exit_code() == 0, run.stderr()
-    assert scores(script, "my run/latest.pt", capsys, *env)["mean"] == 27
+    assert scores(script, "my run/latest.pt", capsys, *toy(script), *env)["mean"] == 27
     finish(script, *env)
 
 

@@ -115,7 +115,11 @@ def test_other_actions_get_a_new_head_and_a_line(script, capsys):
     old, weights = tensors(old["model"]), tensors(new["model"])
     fresh = [name for name in old if old[name].shape != weights[name].shape]
     assert 2 <= len(fresh) <= 4 and new["config"]["schedule_start"] == 0
-    assert all(torch.equal(old[name], weights[name]) for name in old.keys() - fresh)
+    assert all(
+        torch.equal(old[name], weights[name])
+        for name in old.keys() - fresh
+        if "normalizer" not in name
+    )
     assert main(script, "--resume", "--run-dir", "new", *toy(script, actions=after)) == 0
 
 

@@ -41,7 +41,9 @@ from helpers import (
 from PIL import Image
 from toy_envs import Counter, Toy
 
+from common.harness.checkpoint import KEYS
 from common.harness.policy import play_episodes
+from common.settings import OF_A_RELEASE
 from common.step import seed_for
 
 every_script = pytest.mark.parametrize("script", SCRIPTS)
@@ -52,7 +54,7 @@ gym_scripts = pytest.mark.parametrize("script", GYM)
 def test_every_setting_has_one_name_in_its_flag_in_args_and_in_config_json(script, trained, capsys):
     assert main(script, "--help") == 0
     flags = set(re.findall(r"(?m)^  --([\w-]+)", capsys.readouterr().out))
-    names = vars(importlib.import_module(script).parse_args([])).keys() - {"script"}
+    names = vars(importlib.import_module(script).parse_args([])).keys() - {"script", *OF_A_RELEASE}
     assert {flag.replace("-", "_") for flag in flags} == names
     assert names < json.loads((trained(script) / "config.json").read_text()).keys()
 
@@ -73,7 +75,8 @@ def test_explicit_flags_beat_the_preset_and_counts_may_be_written_freely(script)
 def test_the_run_folder(script, trained):
     folder = trained(script)
     names = {"config.json", "monitor.csv", "progress.csv", "eval.csv", "latest.pt", "best.pt"}
-    assert {path.name for path in folder.glob("[!.]*")} == names | {"curve.png"}
+    replay = {"replay.pt"} if script in ("ddqn_atari", "rdpg") else set()
+    assert {path.name for path in folder.glob("[!.]*")} == names | {"curve.png"} | replay
     config = json.loads((folder / "config.json").read_text())
     assert config["seed"] == 0 and config["versions"]["torch"] == torch.__version__
     first, second, *_ = (folder / "monitor.csv").read_text().splitlines()
@@ -83,7 +86,7 @@ def test_the_run_folder(script, trained):
     latest, best = load(folder), load(folder, "best.pt")
     assert (latest["format"], latest["script"], latest["step"]) == (2, script, 96)
     assert latest["episodes"] == len(rows(folder / "monitor.csv")) > 0
-    assert best.keys() == {"format", "script", "config", "step", "spaces", "model", "score"}
+    assert best.keys() == {"format", "score", *KEYS}
     assert best["score"] == pytest.approx(max(column(folder / "eval.csv", "mean")))
     assert np.ptp(Image.open(folder / "curve.png").convert("RGB"), axis=2).any(), "it has colour"
 
@@ -207,10 +210,10 @@ def test_max_minutes_stops_this_invocation_only(script, catch, capsys):
 @pytest.mark.parametrize("script", ATARI + A3C)
 def test_saves_fire_on_passing_a_threshold(script, catch, monkeypatch):
     saved, save = [], torch.save
-    monkeypatch.setattr(torch, "save", lambda x, file: saved.append(x["step"]) or save(x, file))
+    monkeypatch.setattr(torch, "save", lambda x, file: saved.append(x) or save(x, file))
     rollout = [] if script == "ddqn_atari" else ["--num-steps", 1]
     train(script, "run", "--num-envs", 7, "--save-every", 100, "--total-steps", 320, *rollout)
-    assert saved == [0, 105, 203, 301, 322]
+    assert [x["step"] for x in saved if "recent_returns" in x] == [0, 105, 203, 301, 322]
 
 
 def test_default_folders_are_safe_and_distinct(catch, capsys):

@@ -98,11 +98,12 @@ def test_a_released_sweep_goes_on_with_a_new_seed_and_plots_under_todays_names(c
     before = contents("out/seed=1")
     command = "--seeds", "1", "2", "--out", "out", "--", script, *flags, "--target-tau", "0"
     assert sweep.main(command) == 0
-    assert "| 2 |" in capfd.readouterr().out and contents("out/seed=1") == before
+    old, new = capfd.readouterr().out.splitlines()[2:]
+    assert "earlier release" in old and "earlier" not in new and contents("out/seed=1") == before
 
     flags = " ".join(CASES["fd78cd6/rdpg-fast"][1:]).replace("--tau 0.2", "--target-tau 0.5")
     assert main("rdpg", *flags.split(), "--run-dir", "new") == 0
     assert plot.main(["old", "new", "--table"]) == 0
     labels = [row.split(" | ")[1].split() for row in capfd.readouterr().out.splitlines()[2:]]
-    differences = [[word for word in label[1:] if "code=" not in word] for label in labels]
+    differences = [[word for word in label[1:] if "tau" in word] for label in labels]
     assert differences == [["target_tau=0.2"], ["target_tau=0.5"]]

@@ -15,6 +15,7 @@ from toy_envs import Counter, Toy
 import a3c_continuous as continuous
 import a3c_discrete as discrete
 from common.harness.policy import play_episodes
+from common.normalizer import RunningMoments
 from common.shared_adam import Adams, SharedAdam
 from common.spaces import Spaces
 
@@ -38,7 +39,9 @@ def rollout_of(script, network, steps, **kwargs):
 
 def network_for(script, *flags, observation=(1,)):
     spaces = Spaces(list(observation), 3 if script is discrete else 2)
-    return script.ActorCritic(spaces, script.parse_args(flags))
+    args = script.parse_args(flags)
+    args.normalize = False
+    return script.ActorCritic(spaces, args)
 
 
 def learning(script, args, shared, make_env=None):
@@ -142,7 +145,7 @@ def test_continuous_loss_is_summed_over_time_and_action_dimensions():
     ones, values = torch.ones(2, 3, 4), torch.ones(2, 3, requires_grad=True)  # T 2, N 3, A 4
     zeros = torch.zeros(2, 3)
     ended = zeros + 3, zeros.bool(), zeros, zeros[0]
-    rollout = continuous.Rollout(ones, 0 * ones, ones, values, ones, *ended)
+    rollout = continuous.Rollout(ones, 0 * ones, ones, values, ones, *ended, terminal=None)
     flags = "--entropy-loss-coefficient 0.5 --critic-loss-coefficient 5"
     loss, _ = continuous.a3c_loss(rollout, continuous.parse_args(flags.split()))
     assert loss.item() == pytest.approx(2 * (2 * 4 * 1.4189 + 2.5 * 4 - 0.5 * 4 * 1.4189), 1e-4)
@@ -228,10 +231,9 @@ def test_two_workers_learn_to_remember(script, capsys):
     kwargs = '{"continuous": true}' if script is continuous else "{}"
     flags = "--processes 2 --num-envs 16 --num-steps 6 --lr 2e-3 --total-steps 20000".split()
     flags += ["--anneal-lr"]  # at so high a rate the last weights may be caught in a brief relapse
-    train(script.SCRIPT, "run", *env, "--env-kwargs", kwargs, *flags)
-    assert (
-        scores(script.SCRIPT, "run/latest.pt", capsys, *env, "--eval-episodes", 100)["mean"] > 0.85
-    )
+    train(script.SCRIPT, "run", *(env := [*env, "--env-kwargs", kwargs]), *flags)
+    played = scores(script.SCRIPT, "run/latest.pt", capsys, *env, "--eval-episodes", 100)
+    assert played["mean"] > 0.85
 
 
 def test_the_gaussians_entropy():
@@ -329,23 +331,16 @@ def test_only_the_classic_preset_clips_rewards(monkeypatch, flags, reward):
 
 
 def test_running_moments_equal_those_of_all_the_data():
-    moments, data = continuous.RunningMoments(3), torch.randn(90, 3).cumsum(dim=0) + 100
+    moments, data = RunningMoments(3), torch.randn(90, 3).cumsum(dim=0) + 100
     for batch in data.split([1, 40, 49]):
         moments.update(batch)
     assert torch.allclose(moments.mean, data.mean(dim=0))
     assert torch.allclose(moments.variance, data.var(dim=0, correction=0), rtol=1e-3)
 
 
-def test_rewards_are_scaled_by_the_spread_of_returns_within_episodes():
-    moments, running = continuous.RunningMoments(), tensor([2.0])
-    scaled = continuous.scale_rewards(series(1, 1, 4), series(1, 0, 1), running, moments, 0.5)
-    assert scaled.flatten().tolist() == pytest.approx(np.array([1, 1, 4]) / np.std([2, 2, 4]))
-    assert running.item() == 4
-
-
 def test_normalisers_are_shared_saved_and_frozen_in_evaluation(trained):
     saved = load(trained("a3c_continuous"))["model"]
-    assert saved["normalizer.count"] == saved["return_moments.count"] == 96
+    assert saved["normalizer.count"] == 96 and saved["normalizer.returns.spread"] > 0
     policy = continuous.load_policy(trained("a3c_continuous") / "latest.pt")
     moments, first = policy.network.normalizer, policy.act([1, 0, 2])
     assert torch.equal(moments.mean, saved["normalizer.mean"]) and moments.count == 96

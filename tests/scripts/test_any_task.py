@@ -1,7 +1,6 @@
 """The three Discrete scripts off Atari: settings, images, mixed observations and scales."""
 
 import importlib
-from argparse import Namespace
 from pathlib import Path
 
 import gymnasium as gym
@@ -31,6 +30,7 @@ import ddqn_atari
 import rdpg
 from common.discrete_envs import DiscreteBatch
 from common.normalizer import Normalizer
+from common.spaces import Spaces
 from common.step import Step
 from tools.small_tasks import Colours, Swing
 
@@ -96,7 +96,7 @@ def test_an_odd_task_trains_resumes_plays_and_is_filmed(script, capsys):
         (MultiBinary([8, 8, 12]), "auto", [[8, 8, 12]]),
         (MultiBinary([17, 9, 9]), "auto", [[9, 9, 17]]),
         (pixels(4, 10, 10, 3), "auto", [[10, 10, 12]]),
-        (pixels(480, 640, 3), "auto", [[96, 91, 3]]),
+        (pixels(480, 640, 3), "auto", [[96, 92, 3]]),
         (pixels(5, 6, 7), "channels-last", [[5, 6, 7]]),
         (pixels(7, 7, 3), "flat", None),
         (Box(0, 1, (4, 8)), "auto", None),
@@ -182,43 +182,34 @@ def step_of(observation, reward=0.0, ended=False):
 
 
 def test_the_normaliser_standardises_in_any_units_and_keeps_an_images_proportions():
-    rng, normalizer = np.random.default_rng(0), Normalizer(5, [[1, 1, 2]])
+    rng, normalizer = (
+        np.random.default_rng(0),
+        Normalizer(Spaces([5], 2, images=[[1, 1, 2]]), settings("rdpg")),
+    )
     data = np.float32(rng.normal([9, 50, 1e4, 0, 0.1], [1, 7, 2, 1e-7, 0], (1024, 5)))
     assert torch.equal(normalizer(torch.tensor(data)), torch.tensor(data))
-    normalizer.start(None, Namespace(normalize=True, gamma=0.5), 0)
     for four in data.reshape(-1, 4, 5):
         normalizer.see(step_of(four))
     found = normalizer(torch.tensor(data))
     assert found.mean(dim=0).abs().max() < 0.1
     assert found.std(dim=0).tolist() == pytest.approx([0.2, 1.4, 1, 1, 0], rel=0.1, abs=1e-3)
-    pixel, number = normalizer(torch.full([1, 5], 1e6))[0, 1:3].tolist()
-    assert pixel > 10 and number == 10, "only what is not an image is clipped"
-
-
-def test_rewards_are_scaled_by_the_largest_discounted_sum_within_an_episode():
-    normalizer, rewards = Normalizer(1), np.float32([1, -700])
-    normalizer.start(None, Namespace(normalize=True, gamma=0.5), 0)
-    normalizer.see(step_of([[0]]))
-    assert normalizer.scaled(rewards).tolist() == [1, -700]
-    for reward, ended in (-4, False), (-3, True), (-4, False):
-        normalizer.see(step_of([[0]], reward, ended))
-    assert normalizer.scaled(rewards).tolist() == [2, -1400]
+    assert normalizer(torch.full([1, 5], 1e6)).tolist() == [[10] * 5]
 
 
 @pytest.mark.parametrize("script", [*DISCRETE, "rdpg"])
 def test_training_is_the_same_in_other_units(script):
     def weights(scale):
         def make_env():
-            env = gym.make("Pendulum-v1" if script == "rdpg" else "CartPole-v1")
+            env = gym.make("CartPole-v1" if script in DISCRETE else "Pendulum-v1")
             space = Box(-np.inf, np.inf, env.observation_space.shape)
             env = gym.wrappers.TransformObservation(env, lambda x: scale * x, space)
-            return env if script == "rdpg" else gym.wrappers.TransformReward(env, scale.__mul__)
+            return gym.wrappers.TransformReward(env, scale.__mul__)
 
         module = importlib.import_module(script)
         args = module.parse_args(tiny(script))
         envs = module.build_envs(args, make_env)
         agent = module.build_agent(args, envs, 0)
-        envs.reset = lambda seed, real=envs.reset: 0 * real(seed)  # it precedes any statistics
+        envs.reset = lambda *a, real=envs.reset, **k: 0 * real(*a, **k)  # before any statistics
         for _ in zip(range(32), module.learn(args, envs, agent, 0), strict=False):
             pass
         return torch.cat([weight.flatten() for weight in agent[0].parameters()])

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -215,6 +217,7 @@ def test_learning_sees_clipped_rewards_and_the_log_sees_raw_ones(scripted, updat
 
 def test_a_resumed_run_refills_its_memory_before_it_learns(catch):
     first = train("ddqn_atari", "run", "--warmup", 64)
+    Path("run/replay.pt").unlink()
     assert main("ddqn_atari", "--resume", "--run-dir", "run", "--total-steps", 96 + 60) == 0
     assert same(first["model"], load("run")["model"])
     assert main("ddqn_atari", "--resume", "--run-dir", "run", "--total-steps", 260) == 0

@@ -1,4 +1,5 @@
 import copy
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -107,7 +108,9 @@ def after_a_small_update(actor_output=0.0):
     actions = torch.tensor([0.0, 1, -1, 9]).reshape(4, 1, 1)
     rewards = torch.tensor([[1.0], [-0.5], [9]])
     terminal, mask = torch.tensor([[[0], [1], [0]], [[1], [1], [0]]]).bool()
-    flags = "--gamma 0.5 --reward-scale 1 --critic-lr 1 --actor-lr 1 --target-tau 0.25"
+    flags = (
+        "--gamma 0.5 --no-normalize --reward-scale 1 --critic-lr 1 --actor-lr 1 --target-tau 0.25"
+    )
     update(parts, Sequences(torch.zeros(4, 1, 1), actions, rewards, terminal, mask), *flags.split())
     return rdpg.Agent(*parts)
 
@@ -137,7 +140,7 @@ def test_a_time_limit_is_not_a_death(monkeypatch, truncate, target):
         return y
 
     monkeypatch.setattr(rdpg, "q_targets", with_value_ten)
-    args = rdpg.parse_args(tiny("rdpg", "--gamma", 0.5, "--reward-scale", 1))
+    args = rdpg.parse_args(tiny("rdpg", "--gamma", 0.5, "--reward-scale", 1, "--no-normalize"))
     rdpg.train(args, lambda: Counter(truncate=truncate))
     assert set(seen) == {target}
 
@@ -171,7 +174,9 @@ def test_the_critic_steps_first_and_each_step_moves_only_its_own_network():
     )
 
     update(
-        parts, sequences, *"--gamma 0.9 --reward-scale 10 --critic-lr 0.5 --actor-lr 0.5".split()
+        parts,
+        sequences,
+        *"--gamma 0.9 --no-normalize --reward-scale 10 --critic-lr 0.5 --actor-lr 0.5".split(),
     )
     found = [weight.grad for weight in [*parts[1].parameters(), *parts[0].parameters()]]
     right = [torch.allclose(a, b, atol=1e-6) for a, b in zip(found, expected, strict=True)]
@@ -224,6 +229,7 @@ def test_noise_and_memory_restart_with_each_episode(monkeypatch):
 
 def test_a_resumed_run_refills_its_memory_before_it_learns():
     first = train("rdpg", "run", "--warmup", 64)
+    Path("run/replay.pt").unlink()
     assert main("rdpg", "--resume", "--run-dir", "run", "--total-steps", 96 + 60) == 0
     assert same(first["model"], load("run")["model"])
     assert main("rdpg", "--resume", "--run-dir", "run", "--total-steps", 260) == 0
@@ -264,9 +270,9 @@ def test_hide_velocity_removes_the_velocities_and_nothing_else(env_id, positions
 
 @pytest.mark.parametrize(("memory", "low", "high"), [("both", 0.9, 1), ("none", -0.3, 0.3)])
 def test_the_real_loop_learns_the_cue_only_with_a_memory(capsys, memory, low, high):
-    env = ["--env", "tools.cue_task:Cue-v0"]
+    env = ["--env", "tools.cue_task:Cue-v0", "--env-kwargs", '{"delay": 3}']
     flags = "--warmup 300 --total-steps 1200 --run-dir run --eval-every 0".split()
-    assert main("rdpg", *env, "--env-kwargs", '{"delay": 3}', "--memory", memory, *flags) == 0
+    assert main("rdpg", *env, "--memory", memory, *flags) == 0
     assert (
         low <= scores("rdpg", "run/latest.pt", capsys, *env, "--eval-episodes", 100)["mean"] <= high
     )

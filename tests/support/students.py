@@ -6,11 +6,14 @@ import re
 from pathlib import Path
 
 import pytest
-from forked import python
+from forked import ROOT, python
 
 from tools import exercise
 
-files_of = functools.cache(exercise.exercise)
+
+@functools.cache
+def files_of(script, solved):
+    return exercise.exercise(ROOT / f"{script}.py", solved)
 
 
 def hand_out(script, solved=True):

@@ -72,7 +72,7 @@ def test_two_workers_of_a_bare_file_count_together():
     flags = "--processes", 2, "--no-shared", "--total-steps", 800, "--save", "agent.pt"
     python("mine.py", *brief("a3c_continuous", *flags))
     saved = load(".", "agent.pt")
-    assert 800 <= saved["step"] <= 816 and saved["model"]["return_moments.count"] > 700
+    assert 800 <= saved["step"] <= 816 and saved["model"]["normalizer.count"] > 700
 
 
 @every_script
@@ -85,25 +85,50 @@ def test_a_bare_file_refuses_bad_input_in_a_line_and_loses_no_file(script):
         (f"--env {wrong_kind}", wrong_kind),
         ("--gamma 2", "from 0 to 1"),
         ("--resume", "--resume"),
-        *[(f"--save {path}", "--save") for path in ("nowhere/a.pt", "agent.pt/a.pt", ".")],
+        ("--env Pong --no-normalize" if script in SCRIPTS[:3] else "--tau 1", "--"),
+        *[
+            (f"--save {path}", "--save")
+            for path in ("nowhere/a.pt", "agent.pt/a.pt", ".", "agent.pt", "mine.py")
+        ],
     ]:
-        err = python("mine.py", "--save", "agent.pt", *flags.split(), code=2).err
+        err = python("mine.py", "--save", "new.pt", *flags.split(), code=2).err
         assert word in err and len(err.splitlines()) == 1
     assert Path("agent.pt").read_text() == "an earlier agent"
 
 
-def test_a_bare_file_saves_on_ctrl_c_and_not_after_a_nan():
-    lines = """
-def learn(*args, whole=learn):
-    for report in whole(*args):
+STOPPED = """
+def learn(args, envs, agent, *rest, whole=learn):
+    for report in whole(args, envs, agent, *rest):
         yield report
         if report.episodes:
+            {}
             raise KeyboardInterrupt"""
-    assert bundle.main([edited("rdpg", lines), "--bare", "-o", "stops.py"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("event", "files"),
+    [
+        ("pass", ["agent.pt"]),
+        ("signal.raise_signal(signal.SIGTERM)", ["agent.pt"]),
+        ("signal.raise_signal(getattr(signal, 'SIGHUP', signal.SIGTERM))", ["agent.pt"]),
+        ("agent.actor.history.normalizer.mean.fill_(float('nan'))", []),
+        ("agent.actor.head[0].bias.data.fill_(float('nan'))", []),
+    ],
+)
+def test_a_bare_file_saves_when_it_is_stopped_and_never_a_nan(event, files):
+    assert bundle.main([edited("rdpg", STOPPED.format(event)), "--bare", "-o", "stops.py"]) == 0
     python("stops.py", *brief("rdpg", "--save", "agent.pt"), code=130)
-    write("rdpg")
-    done = python("mine.py", *brief("rdpg", "--critic-lr", 1e30, "--save", "agent.pt"), code=1)
-    assert "NaN" in done.err and load(".", "agent.pt")["step"] == 10
+    assert [path.name for path in Path().glob("agent*")] == files
+    assert not files or load(".", "agent.pt")["step"] == 10
+
+
+def test_a_bare_file_keeps_both_agents_if_another_run_takes_its_name():
+    event = "open('agent.pt', 'w').write('the other')"
+    assert bundle.main([edited("rdpg", STOPPED.format(event)), "--bare", "-o", "stops.py"]) == 0
+    out = python("stops.py", *brief("rdpg", "--save", "agent.pt"), code=130).out
+    (ours,) = Path().glob("agent.pt.*")
+    assert Path("agent.pt").read_text() == "the other" and ours.name in out
+    assert load(".", ours)["step"] == 10
 
 
 @every_script

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import SCRIPTS, contents
+from helpers import ROOT, SCRIPTS, contents
 from students import answer, files_of, hand_out, outcomes, run_pytest
 
 from tools import exercise
@@ -137,3 +137,15 @@ def test_a_students_work_is_never_overwritten(capsys):
 def test_an_unknown_script_is_refused_with_the_choices(capsys):
     assert exercise.main(["ppo.py", "-o", "homework"]) == 2
     assert "rdpg" in capsys.readouterr().err and not Path("homework").exists()
+
+
+def test_an_exercise_is_made_from_the_very_file_that_is_named(capsys):
+    Path("mine").mkdir()
+    text, copy = (ROOT / "a2c_atari.py").read_text("utf-8"), Path("mine/a2c_atari.py")
+    assert exercise.main([str(copy), "-o", "homework"]) == 2
+    copy.write_text(text.replace(" + cut_values[t])", ")"), "utf-8")
+    assert exercise.main([str(copy), "-o", "homework"]) == 2
+    assert "fails the exercise's tests" in capsys.readouterr().err and not Path("homework").exists()
+    copy.write_text(text.replace("default=0.99,", "default=0.98765,"), "utf-8")
+    assert exercise.main([str(copy), "-o", "homework"]) == 0
+    assert "0.98765" in Path("homework/a2c_atari.py").read_text("utf-8")

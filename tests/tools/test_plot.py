@@ -118,7 +118,7 @@ def test_labels_name_and_pool_runs_and_stay_text(capsys):
     for name, gamma in ("lr[1]", 0.9), ("lr1", 0.8), ("c", 0.7):
         write_run(name, [0.04], "Cost$-$v0", gamma=gamma)
     labels = "--label", "_a|$\\x$", "b", "b"
-    assert rows_of(capsys, "lr[1]", "lr1", "c", *labels) == ["_a\\|$\\x$ 1", "b 2"]
+    assert rows_of(capsys, "lr[1]", "lr1", "c", *labels) == [r"\_a\|\$\\x\$ 1", "b 2"]
     assert plot.main(["lr[1]", "lr1", "c", *labels]) == 0, "as maths, \\x would not parse"
     axes = plot.draw(plot.group([read_run(Path("c"))], ["_a"]), "steps", "return", 1).axes[0]
     assert [text.get_text() for text in axes.get_legend().get_texts()] == ["_a"]
@@ -212,3 +212,22 @@ def test_what_is_wrong_with_a_file_is_named(text, words, capsys):
     Path("monitor.csv").write_text(text)
     assert plot.main(["monitor.csv", "--table"]) == 2
     assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("y", "shown"), [("eval", "3.0"), ("mean_q", "0.75")])
+def test_the_table_shows_the_value_that_is_asked_for(y, shown, capsys):
+    write_run("a", [-20] * 3, env="CartPole-v1")
+    assert plot.main(["a", "--table", "--y", y]) == 0
+    header, _, row = capsys.readouterr().out.splitlines()
+    assert row.split(" | ")[4] == shown and y in header and "episodes" not in header
+    assert (
+        plot.main(["a", "--table", "--y", "nothing"])
+        == plot.main(["a", "--table", "--x", "minutes"])
+        == 2
+    )
+
+
+def test_a_label_stays_text_in_a_table(capsys):
+    write_run("a", [1])
+    assert plot.main(["a", "--table", "--label", r"![x](y) _a_ b_c &lt; ~~d~~ \|"]) == 0
+    assert r"!\[x\](y) \_a\_ b_c \&lt; \~\~d\~\~ \\\|" in capsys.readouterr().out

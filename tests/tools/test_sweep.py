@@ -1,5 +1,6 @@
 """tools/sweep.py, with real scripts in real processes."""
 
+import contextlib
 import json
 import os
 import signal
@@ -59,6 +60,10 @@ def test_a_switch_with_no_negative_and_values_in_json_can_vary():
         ("--vary gamma=0.9,0.90 -- rdpg.py", "the same run"),
         ("--vary gamma -- rdpg.py", "gamma=0.9,0.99"),
         ("--vary anneal-lr=on,perhaps -- rdpg.py", "on or off"),
+        ("--vary gamma=0.9,0.8 --vary gamma=0.7,0.6 -- rdpg.py", "twice"),
+        ("--vary anneal_lr=on,off -- rdpg.py --no-anneal-lr", "twice"),
+        ("--vary normalize=on,off -- a2c_atari.py", "no effect"),
+        ("-- no/such/rdpg.py", "no/such"),
         ("--vary seed=1,2 -- rdpg.py", "--seeds"),
         ("--vary env=Pendulum-v1,Pendlum-v1 -- rdpg.py", "Pendlum"),
         ("--vary env=Pendulum-v1,CartPole-v1 -- rdpg.py", "CartPole"),
@@ -100,7 +105,27 @@ def test_a_failed_run_of_an_edited_copy_is_named_and_finished_later(capfd):
 
     assert main(*command, "--lr", 0.5) == main(*command, "--num-steps", 3) == 2
     assert "another --out" in capfd.readouterr().err
+    assert main(*command, "--total-steps", 64) == main(*command, "--total-steps", 128) == 2
+    Path("mine.py").write_text(Path("mine.py").read_text("utf-8").replace("0.25", "0.2"), "utf-8")
+    assert main(*command) == 2 and "other code" in capfd.readouterr().err
     assert contents("out/gamma=0.5_seed=1") == finished
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it signals a process group")
+def test_the_runs_of_a_killed_sweep_save_and_stop_and_the_next_launch_goes_on():
+    flags = tiny("a2c_atari", "--env", "CartPole-v1", "--total-steps", "1e9", "--save-every", 0)
+    words = ["--seeds", "1", "--out", "out", "--", "a2c_atari.py", *flags]
+    log = Path("out/seed=1/monitor.csv")
+    command = sys.executable, ROOT / "tools/sweep.py", *words
+    with subprocess.Popen(command, start_new_session=True) as process:
+        try:
+            wait_for(lambda: log.exists() and log.read_text().count("\n") > 3)
+            process.kill()
+            assert main(*words, "--max-minutes", 0.001) == 0
+            assert load(log.parent)["episodes"] > 1
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it signals a process group")

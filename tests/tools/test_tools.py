@@ -82,9 +82,9 @@ def test_the_sweep_gives_each_array_task_its_own_run():
     settings = {
         "SCRIPTS": "ddqn_atari a3c_discrete",
         "TASKS": "Pong ALE/Qbert-v5",
-        "SEEDS": "0 7 9",
+        "SEEDS": "0\n7 9\n",
     }
-    settings |= {"FLAGS": "--preset fast", "PYTHON": "echo", "PATH": f"{Path.cwd()}:{os.defpath}"}
+    settings |= {"FLAGS": "--preset\nfast", "PYTHON": "echo", "PATH": f"{Path.cwd()}:{os.defpath}"}
     sweep = "bash", "tools/sweep.sbatch"
     submitted = run(*sweep, "--time=9", cwd=ROOT, env=settings).stdout
     assert submitted.split() == ["--array=0-11", "--export=ALL", "--time=9", "tools/sweep.sbatch"]

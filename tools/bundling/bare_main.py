@@ -1,6 +1,7 @@
 """A short main: it prints returns as training goes, and saves the agent."""
 
 import argparse
+import copy
 import math
 import os
 import signal
@@ -12,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from a2c_atari import PRESETS, SCRIPT, add_flags  # in a bare file, the script's own
+from a2c_atari import PRESETS, SCRIPT, add_flags, outputs_on  # in a bare file, the script's own
 from common.errors import RunError, UsageError
 from common.machine import in_notebook
+from common.probe import signature
 from common.settings import FlagParser
 from common.spaces import Spaces
 from common.step import Report
@@ -23,15 +25,18 @@ from tools.bundling.bare_train import train
 
 def make_parser() -> FlagParser:
     parser = FlagParser(__doc__, PRESETS)
-    parser.add_argument("--save", type=os.path.abspath, metavar="FILE", help="a file for the agent")
+    parser.add_argument(
+        "--save", type=os.path.abspath, metavar="FILE", help="a new file for the agent"
+    )
     add_flags(parser)
     return parser
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     args = make_parser().parse(argv)
-    folder = os.path.dirname(args.save or "")
-    if args.save and (os.path.isdir(args.save) or not os.access(f"{folder}/.", os.W_OK)):
+    if args.save and os.path.lexists(args.save):
+        raise UsageError(f"--save {args.save} exists. Remove it, or name a new file")
+    if args.save and not os.access(f"{os.path.dirname(args.save)}/.", os.W_OK):
         raise UsageError(f"--save {args.save}: name a file in a folder that you can write to")
     return args
 
@@ -52,15 +57,19 @@ def follow(reports: Iterator[Report], step: Tensor, total_steps: int, name: str 
 
 def save(args: argparse.Namespace, model: nn.Module, spaces: Spaces, step: int) -> None:
     """Write the settings and the weights. The full script plays this file with --eval."""
-    if not (step and all(weight.isfinite().all() for weight in model.parameters())):
-        print(f"{args.save} was not written: the agent is untrained or has NaN weights")
+    model = copy.deepcopy(model).cpu()
+    if not (step and all(tensor.isfinite().all() for tensor in model.state_dict().values())):
+        print(f"{args.save} was not written: the agent is untrained, or holds a NaN")
         return
     config = {name: value for name, value in vars(args).items() if name != "save"}
-    header = {"format": 2, "script": SCRIPT, "config": config, "step": step}
-    agent = {"spaces": spaces._asdict(), "model": model.cpu().state_dict()}
-    torch.save(header | agent, f"{args.save}.part")
-    os.replace(f"{args.save}.part", args.save)  # so that no file is ever half written
-    print(f"saved step {step}: torch.load({args.save!r})['model'] is the network's state dict")
+    agent = {"format": 2, "script": SCRIPT, "config": config, "step": step}
+    agent |= {"spaces": spaces._asdict(), "model": model.state_dict()}
+    path = f"{args.save}.{os.getpid()}"  # at first, so that no file is ever half written
+    torch.save(agent | signature({"model": model}, spaces, outputs_on), path)
+    if not os.path.lexists(args.save):  # another run may have taken the name meanwhile
+        os.replace(path, args.save)
+        path = args.save
+    print(f"saved step {step}: torch.load({path!r})['model'] is the network's state dict")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -77,5 +86,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__" and not in_notebook(globals()):  # there, call main([...]) yourself
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # save, as on Ctrl-C
+    for stop in signal.Signals:  # save as on Ctrl-C, unless nohup has the signal ignored
+        if stop.name in ("SIGTERM", "SIGHUP") and signal.getsignal(stop) == signal.SIG_DFL:
+            signal.signal(stop, signal.default_int_handler)
     sys.exit(main())

@@ -1,7 +1,6 @@
 """One step of a saved agent as a graph: observations in, the environment's actions out."""
 
 import contextlib
-import importlib
 import importlib.util
 import io
 import logging
@@ -17,7 +16,10 @@ from torch import Tensor, nn
 from common.discrete_envs import images_first
 from common.errors import RunError, UsageError
 from common.harness.checkpoint import load_checkpoint
+from common.harness.policy import BasePolicy
 from common.spaces import Spaces
+from tools.bundling.source import ROOT
+from tools.loading.scripts import load_script
 
 Outputs = dict[str, Tensor]
 SURE_TORCH = "2.13"  # some earlier exporters fix the batch's size, or fail on an LSTM
@@ -69,18 +71,18 @@ def rdpg_step(actor: Any, spaces: Spaces, observation: Tensor, state: Tensor) ->
     return {"action": continuous(unbounded[0].tanh(), spaces), "next_state": state}
 
 
-def rdpg_state_size(policy: Any) -> int:
-    lstm = policy.network.history.lstm
-    return int(policy.spaces.actions + (2 * lstm.hidden_size if lstm else 0))
+def rdpg_state_size(actor: Any, spaces: Spaces) -> int:
+    lstm = actor.history.lstm
+    return int(spaces.actions + (2 * lstm.hidden_size if lstm else 0))
 
 
-# By script: its step, and the size of its state given its policy.
-STEPS: dict[str, tuple[Callable[..., Outputs], Callable[[Any], int]]] = {
-    "ddqn_atari": (ddqn_step, lambda _: 0),
-    "a2c_atari": (a2c_step, lambda _: 0),
-    "a3c_discrete": (gru_step, lambda policy: policy.memory.numel()),
-    "a3c_continuous": (lstm_step, lambda policy: policy.memory.numel()),
-    "rdpg": (rdpg_step, rdpg_state_size),
+# By script: its network's class, its step, and the size of its state.
+STEPS: dict[str, tuple[str, Callable[..., Outputs], Callable[[Any, Spaces], int]]] = {
+    "ddqn_atari": ("QNetwork", ddqn_step, lambda *_: 0),
+    "a2c_atari": ("ActorCritic", a2c_step, lambda *_: 0),
+    "a3c_discrete": ("ActorCritic", gru_step, lambda network, _: network.memory_size),
+    "a3c_continuous": ("ActorCritic", lstm_step, lambda network, _: 2 * network.lstm.hidden_size),
+    "rdpg": ("Actor", rdpg_step, rdpg_state_size),
 }
 
 
@@ -126,19 +128,27 @@ def traced(graph: Graph, inputs: dict[str, Tensor]) -> Any:
     return model
 
 
-def as_onnx(path: Path) -> bytes:
+def as_onnx(path: Path, edited: Path | None) -> bytes:
     if not all(map(importlib.util.find_spec, ["onnx", "onnxscript"])):
         raise UsageError("an .onnx file needs an extra: pip install onnx onnxscript")
     checkpoint = load_checkpoint(path)
     script, spaces = checkpoint["script"], Spaces(**checkpoint["spaces"])
     if script not in STEPS:
         raise UsageError(f"{path} is a checkpoint of {script}.py, whose graph is not known here")
-    policy, (step, state_size) = importlib.import_module(script).load_policy(path), STEPS[script]
-    graph = Graph(step, policy.network, spaces).eval()
+    # Not by its bare name, which a file in the working directory could answer to.
+    _, names = load_script(edited or ROOT / f"{script}.py")
+    network_class, step, state_size = STEPS[script]
+    if "load_policy" in names:
+        network = names["load_policy"](path).network
+    elif {network_class, "outputs_on"} <= names.keys():  # a bare file
+        network = BasePolicy.load(path, script, names[network_class], names["outputs_on"]).network
+    else:
+        raise UsageError(f"--script {edited} has no load_policy. Name the script that trained it")
+    graph = Graph(step, network, spaces).eval()
 
     inputs = {"observation": example_observations(spaces)}
-    if state_size(policy):
-        inputs["state"] = torch.zeros(2, state_size(policy))
+    if state_size(network, spaces):
+        inputs["state"] = torch.zeros(2, state_size(network, spaces))
     try:
         model = traced(graph, inputs)
     except Exception as error:

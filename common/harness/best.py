@@ -1,0 +1,72 @@
+"""Chooses the agent of best.pt: by evaluation, or at no cost by the episodes of training."""
+
+import copy
+import math
+from collections.abc import Sequence
+from statistics import fmean, pstdev
+from typing import Any, NamedTuple
+
+from torch import nn
+
+FEWEST_EPISODES = 20
+SHORTEST_TRIAL = 0.02  # of the steps so far, so that a long run does not go by a few lucky episodes
+
+
+class Candidate(NamedTuple):
+    score: float
+    step: int
+    training_episodes: int  # that gave the score; 0 if an evaluation did
+    network: Any = None  # None once it is in best.pt
+
+    @property
+    def is_provisional(self) -> bool:
+        return 0 < self.training_episodes < FEWEST_EPISODES
+
+    def __str__(self) -> str:
+        if self.score == -math.inf:
+            return f"step {self.step}, with no score, since no episode has ended"
+        source = f"{self.training_episodes} training episodes"
+        source = source if self.training_episodes else "an evaluation"
+        return f"step {self.step}, with a score of {self.score:.4g} in {source}"
+
+
+class BestAgent:
+    """Holds a copy of the agent on trial, and scores it by the training episodes that follow."""
+
+    def __init__(self) -> None:
+        self.best = Candidate(-math.inf, 0, 1)
+        self.trial: tuple[int, nn.Module] | None = None
+        self.scores: list[float] = []
+        self.by_evaluation_only = False
+
+    def see(self, step: int, scores: Sequence[float], network: nn.Module) -> None:
+        self.scores += scores
+        if self.trial:
+            began, copied = self.trial
+            if len(self.scores) < FEWEST_EPISODES or step < began * (1 + SHORTEST_TRIAL):
+                return
+            self.offer(Candidate(fmean(self.scores), began, len(self.scores), copied))
+        self.trial, self.scores = (step, copy.deepcopy(network)), []
+
+    def finish(self, step: int, recent: Sequence[float], network: nn.Module) -> None:
+        """No episode vouches for the last weights, so those before them must be clearly better."""
+        scores = max(self.scores, list(recent), key=len) or [-math.inf]
+        score, doubt = fmean(scores), 2 * pstdev(scores) / len(scores) ** 0.5 if recent else 0
+        if score - doubt > self.best.score or self.best.is_provisional:
+            self.offer(Candidate(score, step, len(scores), network))
+
+    def offer(self, candidate: Candidate) -> None:
+        if candidate.training_episodes and self.by_evaluation_only:
+            return
+        if candidate.score >= self.best.score or self.best.is_provisional:
+            self.best = candidate
+
+    def evaluated(self, step: int, score: float, network: nn.Module, decisive: bool) -> None:
+        """If `decisive`, only evaluations count from now on."""
+        if (
+            score > self.best.score
+            or (decisive and self.best.training_episodes)
+            or self.best.is_provisional
+        ):
+            self.best = Candidate(score, step, 0, network)
+        self.by_evaluation_only = decisive
