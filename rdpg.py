@@ -364,7 +364,7 @@ def start_from(origin: Origin, args: argparse.Namespace, envs: Envs, agent: Agen
     actor, critic, saved = agent.actor, agent.critic, origin.checkpoint
     origin.load_into(actor, envs, earliest=args.warmup)
     if "critic" in saved and origin.same_actions:
-        origin.restore(critic, "critic", read_by=actor)
+        origin.restore(critic, "critic")
         had = max(saved["step"] - saved["config"]["warmup"], 0)
         waits = max(saved["config"]["critic_warmup"] - had, 0)
     else:

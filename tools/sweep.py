@@ -107,7 +107,9 @@ def check_unchanged(job: Job, asked: argparse.Namespace, code: str | None) -> Jo
     if saved["trained_by"]:  # an earlier release had other code, and that is no edit
         then |= recorded_source(job.folder)
     differing = {name for name in now.keys() & then.keys() - free if now[name] != then[name]}
-    for name in sorted(differing - OF_A_RELEASE.keys()):
+    # An earlier release had other defaults too, so only what was typed can clash with its run.
+    is_older = not saved["trained_by"] or differing & OF_A_RELEASE.keys()
+    for name in sorted(differing & {*asked.typed, "code"} if is_older else differing):
         what = "other code" if name == "code" else f"{name} {then[name]}, not {now[name]}"
         raise UsageError(f"{job.folder} ran with {what}. Name another --out")
     return job._replace(label=f"{job.label} (earlier release)") if differing else job

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-FEWEST_EPISODES = 20
+FEWEST_EPISODES = 10  # behind a score, and so in each half of a trial
 SHORTEST_TRIAL = 0.02  # of the steps so far, so that a long run does not go by a few lucky episodes
 
 
@@ -42,15 +42,18 @@ class BestAgent:
     def see(self, step: int, scores: Sequence[float], network: nn.Module) -> None:
         self.scores += scores
         if self.trial:
-            began, copied = self.trial
-            if len(self.scores) < FEWEST_EPISODES or step < began * (1 + SHORTEST_TRIAL):
+            (began, copied), half = self.trial, len(self.scores) // 2
+            if half < FEWEST_EPISODES or step < began * (1 + SHORTEST_TRIAL):
                 return
-            self.offer(Candidate(fmean(self.scores), began, len(self.scores), copied))
+            # By the worse half: the copy earns nothing from a rise after it, and pays for a fall.
+            worse = min(self.scores[:half], self.scores[half:], key=fmean)
+            self.offer(Candidate(fmean(worse), began, len(worse), copied))
         self.trial, self.scores = (step, copy.deepcopy(network)), []
 
     def finish(self, step: int, recent: Sequence[float], network: nn.Module) -> None:
         """No episode vouches for the last weights, so those before them must be clearly better."""
-        scores = max(self.scores, list(recent), key=len) or [-math.inf]
+        later_half = self.scores[len(self.scores) // 2 :]
+        scores = max(later_half, list(recent)[-FEWEST_EPISODES:], key=len) or [-math.inf]
         score, doubt = fmean(scores), 2 * pstdev(scores) / len(scores) ** 0.5 if recent else 0
         if score - doubt > self.best.score or self.best.is_provisional:
             self.offer(Candidate(score, step, len(scores), network))

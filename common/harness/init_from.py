@@ -20,6 +20,7 @@ from common.step import Envs
 
 MEASURED_STEPS = 1_000
 FAR_OFF = 10  # times. Random play and a trained agent can differ by less than that
+FAR_OFF_ALONE = 300
 
 
 def what_it_sees(spaces: Spaces) -> str:
@@ -55,7 +56,10 @@ def convert_units(normalizer: Normalizer, envs: Envs) -> int:
     measured.count.zero_()
     measured.update(samples)
     ratio, shift = measured.spread / normalizer.spread, measured.mean - normalizer.mean
-    shrunk = (ratio < 1 / FAR_OFF) & (measured.variance > 0)  # a constant shows no unit
+    varies = measured.variance > 0  # a constant shows no unit
+    shrunk = varies & (ratio < 1 / FAR_OFF)
+    if shrunk.sum() <= varies.sum() / 2:  # a few, such as a clock, merely have not got far yet
+        shrunk = varies & (ratio < 1 / FAR_OFF_ALONE)
     far_off = shrunk | (ratio > FAR_OFF) | (shift.abs() > FAR_OFF * normalizer.spread)
     for name in "mean", "variance", "spread":
         getattr(normalizer, name)[far_off] = getattr(measured, name)[far_off]
@@ -79,14 +83,17 @@ class Origin:
         if not self.is_copy:
             vars(self.args).update({k: x for k, x in settings.items() if k not in self.args.typed})
 
-    def restore(self, network: nn.Module, name: str, read_by: nn.Module) -> None:
-        """A second network, which shares the normaliser that `read_by` has by now."""
-        adapted = copy.deepcopy(read_by.state_dict())
-        saved = self.checkpoint[name]
-        weights = {k: x for k, x in saved.items() if ".returns." not in k}
-        weights |= {k: x for k, x in adapted.items() if ".returns." in k}
-        restore(network, self.checkpoint | {name: weights}, name, self.outputs_on)
-        read_by.load_state_dict(adapted)
+    def check(self, name: str, network: nn.Module) -> None:
+        """Refuse another network than the file's. A twin is built for the task that it had."""
+        settings = argparse.Namespace(**vars(self.args) | self.checkpoint["config"])
+        twin = type(network)(Spaces(**self.checkpoint["spaces"]), settings)
+        restore(twin, self.checkpoint, name, self.outputs_on)
+
+    def restore(self, network: nn.Module, name: str) -> None:
+        """Take a second network. It shares the first one's normaliser, which stays as it is."""
+        self.check(name, network)
+        layers = {k: x for k, x in self.checkpoint[name].items() if "normalizer." not in k}
+        network.load_state_dict(network.state_dict() | layers)
 
     def load_into(self, network: nn.Module, envs: Envs, earliest: int = 0) -> None:
         """Take the file's agent. Schedules go on where they were, or at least from `earliest`."""
@@ -98,6 +105,7 @@ class Origin:
                 f"{args.env} has {what_it_sees(spaces)}. Use a task with the same ones, or leave "
                 "--init-from out"
             )
+        self.check("model", network)
         self.suggest(schedule_start=max(saved["step"] + config["schedule_start"], earliest))
         weights, fresh = saved["model"], copy.deepcopy(network.state_dict())
         if then.actions != spaces.actions:
@@ -110,8 +118,7 @@ class Origin:
         if other_task:  # rewards may be in other units
             weights = {k: x for k, x in weights.items() if ".returns." not in k}
             weights |= {k: x for k, x in fresh.items() if ".returns." in k}
-        probes = saved["probes"] if self.same_actions else {}
-        restore(network, saved | {"model": weights, "probes": probes}, "model", self.outputs_on)
+        network.load_state_dict(weights)
         if len({game[0] for game in map(atari_game, [config["env"], args.env]) if game}) > 1:
             self.notes.append("the mean frame is new, since this game has another background")
             background = {k: x for k, x in fresh.items() if k.endswith("mean_frame")}

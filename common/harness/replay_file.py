@@ -19,7 +19,8 @@ def save_replay(path: Path, replay: Any, stamp: list[float]) -> None:
     state = {name: np.asarray(value) for name, value in replay.state_dict().items()}
     size = sum(array.nbytes for array in state.values())
     try:
-        path.unlink(missing_ok=True)  # it was an earlier checkpoint's
+        for old in path, path.with_name(f".{path.name}.partial"):  # of earlier checkpoints
+            old.unlink(missing_ok=True)
         if 1.05 * size > shutil.disk_usage(path.parent).free:
             raise RunError(f"its {size / 1e6:,.0f} MB do not fit on the disk")
         if size > 1e9:

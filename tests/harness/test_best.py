@@ -99,3 +99,13 @@ def test_a_diverged_run_keeps_the_best_agent_that_it_had(catch, monkeypatch):
     monkeypatch.setattr(a2c_atari, "update", update)
     assert main("a2c_atari", *tiny("a2c_atari", "--run-dir", "run", "--total-steps", 999)) == 1
     assert load("run")["step"] == 0 and learned(load("run"), load("run", "best.pt"))
+
+
+def test_a_run_that_ends_while_it_improves_leaves_its_last_weights_and_not_its_first():
+    choice, network = BestAgent(), torch.nn.Linear(1, 1)
+    returns = [-1200, -1400] * 6 + [-120, -250] * 6  # one environment, which learns halfway
+    for episode, score in enumerate(returns, 1):
+        choice.see(200 * episode, [score], network)
+    assert choice.best.score < -1000, "the first copy gets no credit for what came later"
+    choice.finish(200 * len(returns), returns[-20:], network)
+    assert (choice.best.step, choice.best.score) == (4800, -185)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from forked import python
-from helpers import ROOT, SCRIPTS, TINY, contents, load, main, scores, tiny
+from helpers import ROOT, SCRIPTS, TINY, contents, load, main, scores, tiny, toy
 
 from tools import bundle, export
 
@@ -77,3 +77,11 @@ def test_an_edited_bare_files_agent_is_exported_by_that_file_alone(capsys):
         assert "Relu" not in {node.op_type for node in onnx.load("agent.onnx").graph.node}
         assert str(Path.cwd()).encode() not in Path("agent.onnx").read_bytes()
         shutil.move("agent.onnx", f"{script}.onnx")
+
+
+def test_a_new_head_does_not_hide_another_network(capsys):
+    write_copy("a2c_atari", *OTHER_FUNCTIONS["a2c_atari"])
+    path = [ROOT, ROOT / "tests" / "support"]
+    python("mine.py", *tiny("a2c_atari", *toy("a2c_atari"), "--run-dir", "run"), path=path)
+    assert main("a2c_atari", "--init-from", "run/best.pt", *toy("a2c_atari", actions="more")) == 2
+    assert "mine.py" in capsys.readouterr().err

@@ -4,11 +4,15 @@ import importlib
 import shutil
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, SCRIPTS, column, learned, load, main, same, scores, tensors, toy, train
+from toy_envs import Counter
 
 from common.harness.checkpoint import load_checkpoint
+from common.harness.init_from import convert_units
 
 every_script = pytest.mark.parametrize("script", SCRIPTS)
 AT_ONCE = "--max-minutes", 1e-9  # stops before the first step
@@ -171,3 +175,20 @@ def test_a_pretrained_agent_still_plays_well_after_a_short_run(capsys):
     saved = start_from("a3c_continuous", file, "--total-steps", 8000, "--processes", 1)
     assert not torch.equal(saved["model"]["mean.weight"], load(".", file)["model"]["mean.weight"])
     assert scores("a3c_continuous", "new/latest.pt", capsys)["mean"] > -300
+
+
+@pytest.mark.parametrize(("unit", "changed"), [(1, 0), (1e-4, 1), (100, 1)])
+def test_a_clock_that_has_not_got_far_keeps_its_statistics_and_a_new_unit_does_not(unit, changed):
+    def make_env():
+        def shown(clock):
+            return np.float32([clock[0], unit * rng.normal(), *rng.normal(size=2)])
+
+        counter = Counter("discrete", length=1000)
+        return gym.wrappers.TransformObservation(counter, shown, gym.spaces.Box(-1e9, 1e9, (4,)))
+
+    a2c, rng = importlib.import_module("a2c_atari"), np.random.default_rng(0)
+    envs = a2c.build_envs(args := a2c.parse_args(["--env", "mine"]), make_env)
+    normalizer = a2c.build_agent(args, envs, 0).network.normalizer
+    normalizer.update(torch.column_stack([torch.arange(1000.0), torch.randn(1000, 3)]))
+    assert convert_units(normalizer, envs) == changed
+    assert normalizer.spread.tolist() == pytest.approx([289, unit, 1, 1], rel=0.15)

@@ -107,3 +107,12 @@ def test_a_released_sweep_goes_on_with_a_new_seed_and_plots_under_todays_names(c
     labels = [row.split(" | ")[1].split() for row in capfd.readouterr().out.splitlines()[2:]]
     differences = [[word for word in label[1:] if "tau" in word] for label in labels]
     assert differences == [["target_tau=0.2"], ["target_tau=0.5"]]
+
+
+@pytest.mark.parametrize(
+    "case", ["fd78cd6/a2c-general", "fd78cd6/rdpg-classic", "379b27a/rdpg-fast"]
+)
+def test_a_default_that_has_changed_is_no_clash_for_a_released_sweep_and_a_typed_flag_is(case):
+    shutil.copytree(FORMAT_1 / case, "out/seed=" + (seed := "42" if "a2c" in case else "1"))
+    command = ["--seeds", seed, "--out", "out", "--", *CASES[case]]
+    assert [sweep.main(command), sweep.main([*command, "--gamma", "0.5"])] == [0, 2]
