@@ -14,10 +14,17 @@ from common.spaces import Spaces
 OutputsOn = Callable[[Any, Spaces, Tensor], Any]  # a script's way to call any of its networks
 
 
+def copy_of(network: nn.Module) -> nn.Module:
+    """A deep copy, even if a layer has kept an activation, whose graph cannot be copied."""
+    kept = (value for layer in network.modules() for value in vars(layer).values())
+    detached = {id(x): x.detach() for x in kept if torch.is_tensor(x) and not x.is_leaf}
+    return copy.deepcopy(network, detached)
+
+
 @torch.no_grad()
 def probe(network: nn.Module, spaces: Spaces, outputs_on: OutputsOn) -> list[Tensor]:
     """Taken on the CPU and on a copy, so that it is the same anywhere and changes nothing."""
-    network, rng = copy.deepcopy(network).cpu(), np.random.RandomState(0)  # whose stream is frozen
+    network, rng = copy_of(network).cpu(), np.random.RandomState(0)  # whose stream is frozen
     observations = torch.from_numpy(rng.randint(256, size=(4, *spaces.observation)).astype("B"))
     layer: Any
     for layer in network.modules():

@@ -1,12 +1,13 @@
 """Chooses the agent of best.pt: by evaluation, or at no cost by the episodes of training."""
 
-import copy
 import math
 from collections.abc import Sequence
 from statistics import fmean, pstdev
 from typing import Any, NamedTuple
 
 from torch import nn
+
+from common.probe import copy_of
 
 FEWEST_EPISODES = 10  # behind a score, and so in each half of a trial
 SHORTEST_TRIAL = 0.02  # of the steps so far, so that a long run does not go by a few lucky episodes
@@ -37,7 +38,7 @@ class BestAgent:
         self.best = Candidate(-math.inf, 0, 1)
         self.trial: tuple[int, nn.Module] | None = None
         self.scores: list[float] = []
-        self.by_evaluation_only = False
+        self.trusts_evaluation = False  # so that once one has chosen, training episodes cannot
 
     def see(self, step: int, scores: Sequence[float], network: nn.Module) -> None:
         self.scores += scores
@@ -48,7 +49,7 @@ class BestAgent:
             # By the worse half: the copy earns nothing from a rise after it, and pays for a fall.
             worse = min(self.scores[:half], self.scores[half:], key=fmean)
             self.offer(Candidate(fmean(worse), began, len(worse), copied))
-        self.trial, self.scores = (step, copy.deepcopy(network)), []
+        self.trial, self.scores = (step, copy_of(network)), []
 
     def finish(self, step: int, recent: Sequence[float], network: nn.Module) -> None:
         """No episode vouches for the last weights, so those before them must be clearly better."""
@@ -59,17 +60,15 @@ class BestAgent:
             self.offer(Candidate(score, step, len(scores), network))
 
     def offer(self, candidate: Candidate) -> None:
-        if candidate.training_episodes and self.by_evaluation_only:
+        if self.trusts_evaluation and not self.best.training_episodes:
             return
         if candidate.score >= self.best.score or self.best.is_provisional:
             self.best = candidate
 
-    def evaluated(self, step: int, score: float, network: nn.Module, decisive: bool) -> None:
-        """If `decisive`, only evaluations count from now on."""
+    def evaluated(self, step: int, score: float, network: nn.Module) -> None:
         if (
             score > self.best.score
-            or (decisive and self.best.training_episodes)
+            or (self.trusts_evaluation and self.best.training_episodes)
             or self.best.is_provisional
         ):
             self.best = Candidate(score, step, 0, network)
-        self.by_evaluation_only = decisive

@@ -126,6 +126,12 @@ class Parser(FlagParser):
         }
         return self.merge(typed, assigned | {"env": MADE_BY_USER if own_env else args.env})
 
+    def asks_for_evaluation(self, args: argparse.Namespace) -> bool:
+        """Whether periodic evaluation is the user's choice, now or when the run began."""
+        usual = self.defaults["eval_every"]
+        usual = usual(args) if callable(usual) else usual
+        return bool(args.eval_every and ("eval_every" in args.typed or args.eval_every != usual))
+
     def saved(self, given: dict[str, Any]) -> dict[str, Any]:
         if "" in (given.get(name) for name in ("eval", "run_dir", "video", "init_from")):
             self.error("--eval, --init-from, --run-dir and --video cannot be an empty string")

@@ -2,9 +2,7 @@
 
 import argparse
 import contextlib
-import copy
 import importlib.util
-import json
 import math
 import time
 from collections import deque
@@ -18,14 +16,6 @@ from torch import nn
 
 from common.errors import RunError, UsageError
 from common.harness.advice import MADE_BY_USER
-from common.harness.best import BestAgent, Candidate
-from common.harness.checkpoint import (
-    as_json,
-    check_spaces,
-    load_checkpoint,
-    restore,
-    save_checkpoint,
-)
 from common.harness.cli import Parser, resume_command
 from common.harness.exits import NotFiniteError, describe, say
 from common.harness.folder import (
@@ -35,7 +25,6 @@ from common.harness.folder import (
     monitor_preamble,
     new_folder_name,
     recorded_source,
-    set_aside,
     source_facts,
     write_config,
 )
@@ -45,10 +34,11 @@ from common.harness.memory import check_fits, memory_bytes
 from common.harness.policy import BasePolicy, play_episodes
 from common.harness.progress import PROGRESS_COLUMNS, Progress, draw_curve
 from common.harness.replay_file import load_replay, save_replay
+from common.harness.saver import Saver
 from common.harness.signals import StopFlag, stop_with_the_sweep
 from common.harness.task import Task, seed_global_generators
 from common.ids import atari_game
-from common.probe import OutputsOn, signature
+from common.probe import OutputsOn
 from common.step import Envs, Episode, Report, seed_for
 
 RECENT_EPISODES = 20
@@ -76,10 +66,8 @@ class Run(Task):
         self.warnings: list[str] = []  # shown once the run starts
         self.counters: dict[str, int] = {}  # reported as they stand, where `log` averages
         self.read_folder()
-        self.origin = (
-            Origin(args, self.folder, outputs_on) if args.init_from and not self.step else None
-        )
-        self.choice, self.replay = BestAgent(), None
+        from_a_file = args.init_from and not self.step
+        self.origin = Origin(args, self.folder, outputs_on) if from_a_file else None
         self.evaluating_seconds = self.last_evaluation_seconds = 0.0
         self.update_size = "", 0, 0  # see check_update
         self.seed = seed_for(args.seed, "training", self.step)  # a resumed run plays new games
@@ -111,27 +99,6 @@ class Run(Task):
         self.on_target: bool = was_on_target or self.meets_target()
         self.changes: list[str] = self.saved.get("changes", [])
 
-    def read_best(self) -> None:
-        """best.pt can be newer than latest.pt, so it holds the score to beat."""
-        numbered = [] if self.step else self.folder.glob("update-*.pt")
-        for path in [*self.folder.glob("best.pt"), *numbered]:
-            try:
-                saved = load_checkpoint(path, self.args.script)
-                score = saved["score"] if path.name == "best.pt" else None
-            except (UsageError, KeyError):
-                set_aside(path, "cannot be read as this run's")
-                continue
-            then, now = saved["config"], self.config()
-            if not self.step and any(then[k] != now.get(k) for k in then.keys() - self.parser.free):
-                set_aside(path, "was trained with other settings")
-            elif score is not None:
-                self.choice.best = Candidate(
-                    score, saved["step"], saved.get("training_episodes", 0)
-                )
-                self.choice.by_evaluation_only = (
-                    self.asked_to_evaluate and "training_episodes" not in saved
-                )
-
     def record_changes(self) -> None:
         before = self.saved.get("config", {}) | (recorded_source(self.folder) if self.step else {})
         for name in sorted((self.parser.rates | {"code"}) & before.keys()):
@@ -142,8 +109,6 @@ class Run(Task):
     def check_update(self, sizes: list[str], samples: int, state_size: int = 0) -> None:
         """Refuse `sizes` that multiply up to an update of more `samples` than the RAM can hold."""
         flags = " ".join(f"--{name.replace('_', '-')} {vars(self.args)[name]}" for name in sizes)
-        self.choice, self.replay = BestAgent(), None
-        self.evaluating_seconds = self.last_evaluation_seconds = 0.0
         self.update_size = f"an update with {flags}", samples, state_size
         self.check_update_of(80 * 80 if atari_game(self.args.env) else 0)  # games are slow to load
 
@@ -169,10 +134,16 @@ class Run(Task):
 
     def start(self, envs: Envs, agent: NamedTuple, replay: Any = None) -> None:
         """Open the folder. Each field of `agent` is saved; the first, which acts, as "model"."""
-        self.replay = replay
         (_, model), *others = agent._asdict().items()
-        parts = {name: part for name, part in others if part is not model}
-        self.enter_context(self.open(envs, {"model": model, **parts}))
+        parts = {"model": model} | {name: part for name, part in others if part is not model}
+        spaces, self.model, self.replay = envs.spaces, model, replay
+        if self.maker.made and self.maker.made[0].size == spaces.flat_size:  # for load_policy
+            spaces = spaces._replace(parts=facts_of_parts(self.maker.made[0].space))
+        self.check_update_of(math.prod(spaces.observation))
+        self.saver = Saver(self.folder, self.args, spaces, parts, self.outputs_on)
+        self.choice = self.saver.choice
+        self.choice.trusts_evaluation = self.parser.asks_for_evaluation(self.args)
+        self.enter_context(self.open(envs))
 
     def follow(self, reports: Iterable[Report], report_every: int = 0) -> Iterator[Report]:
         """Keep the books on each report and pass it on, until the run is to stop."""
@@ -185,12 +156,8 @@ class Run(Task):
             self.report_and_save(report_every)
 
     @contextlib.contextmanager
-    def open(self, envs: Envs, parts: dict[str, Any]) -> Iterator[None]:
-        """Train within this. `parts` go into each checkpoint, and are restored on a resume."""
-        self.spaces, self.parts = envs.spaces, parts
-        if self.maker.made and self.maker.made[0].size == self.spaces.flat_size:  # for load_policy
-            self.spaces = self.spaces._replace(parts=facts_of_parts(self.maker.made[0].space))
-        self.check_update_of(math.prod(self.spaces.observation))
+    def open(self, envs: Envs) -> Iterator[None]:
+        """Train within this."""
         notes = [] if self.step else [f"settings: the {self.args.preset} preset"]
         if self.origin:
             source, start = self.args.init_from, self.args.schedule_start
@@ -209,7 +176,7 @@ class Run(Task):
                     yield
                     self.report()
             except NotFiniteError:
-                self.save_best()  # latest.pt stays as it was
+                self.saver.save_best()  # latest.pt stays as it was
                 raise
             except BaseException:
                 self.save_at_the_end(as_planned=False)
@@ -220,14 +187,13 @@ class Run(Task):
     def save_at_the_end(self, as_planned: bool) -> None:
         self.save_latest()
         if self.step:
-            self.choice.finish(self.step, self.recent, self.parts["model"])
-            self.save_best()
+            self.choice.finish(self.step, self.recent, self.model)
+            self.saver.save_best()
         if self.step and self.replay is not None:
             save_replay(self.folder / "replay.pt", self.replay, [self.step, self.episodes])
         self.draw()
-        best = (
-            [f"the best agent is {self.name / 'best.pt'}: {self.choice.best}"] if self.step else []
-        )
+        named = f"the best agent is {self.name / 'best.pt'}: {self.choice.best}"
+        best = [named] if self.step else []
         resume = [] if self.complete else [f"resume with: {resume_command(self.args, self.name)}"]
         say(f"saved step {self.step} to {self.name / 'latest.pt'}")
         for line in resume + best if as_planned else best + resume:  # what is wanted next is last
@@ -236,9 +202,7 @@ class Run(Task):
     def start_files(self) -> Table:
         self.read_folder()  # again, now that no other process can change it
         if self.saved:
-            check_spaces(self.saved, self.spaces)
-            for name, part in self.parts.items():
-                restore(part, self.saved, name, self.outputs_on)
+            self.saver.restore(self.saved)
             if self.replay is not None:
                 load_replay(self.folder / "replay.pt", self.replay, [self.step, self.episodes])
         self.record_changes()
@@ -249,7 +213,7 @@ class Run(Task):
         )
         self.evaluations = Table(self.folder / "eval.csv", ["step", "mean", "std"], self.step)
         table = Table(self.folder / "progress.csv", PROGRESS_COLUMNS, self.step)
-        self.read_best()
+        self.saver.read_best(afresh=not self.step, free=self.parser.free)
         self.save_latest()  # first, so that a folder with any file in it can be resumed
         facts = self.source | ({"changes": self.changes} if self.changes else {})
         if self.args.env == MADE_BY_USER and self.maker.made:
@@ -295,7 +259,7 @@ class Run(Task):
             self.episodes += 1
             self.on_target = self.on_target or self.meets_target()
         if episodes:
-            self.choice.see(self.step, [episode.score for episode in episodes], self.parts["model"])
+            self.choice.see(self.step, [episode.score for episode in episodes], self.model)
             mean = sum(self.recent) / len(self.recent)
             self.progress.bar.set_postfix_str(f"return {mean:.4g}", refresh=False)
         self.progress.bar.update(steps)
@@ -319,23 +283,14 @@ class Run(Task):
             self.report()
         if self.passed(self.args.save_every):
             self.save_latest()
-            self.save_best()
+            self.saver.save_best()
             self.draw()
-
-    @property
-    def asked_to_evaluate(self) -> bool:
-        """Whether --eval-every is the user's choice, and not the script's."""
-        default = self.parser.defaults["eval_every"]
-        return self.args.eval_every not in (
-            0,
-            default(self.args) if callable(default) else default,
-        ) or bool(self.args.typed.get("eval_every"))
 
     def evaluate(self, policy: type[BasePolicy], model: nn.Module, env: Envs) -> None:
         """Play `model` and log its score. Keep it as best.pt if none was better."""
-        began, asked, wanted = time.monotonic(), self.asked_to_evaluate, self.args.eval_episodes
+        began, wanted = time.monotonic(), self.args.eval_episodes
         allowed = EVALUATION_SHARE * (began - self.launched) - self.evaluating_seconds
-        deadline = math.inf if asked else began + allowed
+        deadline = math.inf if self.choice.trusts_evaluation else began + allowed
         if began + self.last_evaluation_seconds > deadline:
             return
         seed = seed_for(self.args.seed, "validation")  # not --eval's, which so is a fair test
@@ -353,37 +308,13 @@ class Run(Task):
         self.progress.plot(self.step, {"eval_mean": mean})
         line = f"step {self.step} | evaluation {mean:.4g} +- {std:.3g}"
         say(f"{line} | {cut} cut" if cut else line)
-        self.choice.evaluated(self.step, mean, model, decisive=asked)
-        self.save_best()
-
-    def config(self) -> Any:
-        return json.loads(as_json(vars(self.args)))
-
-    def save_file(self, name: str, step: int, parts: dict[str, Any], **more: Any) -> None:
-        parts = {  # a copy stands still, whereas workers may go on updating a network
-            key: copy.deepcopy(part) if isinstance(part, nn.Module) else part
-            for key, part in parts.items()
-        }
-        networks = {key: part for key, part in parts.items() if isinstance(part, nn.Module)}
-        contents = {"script": self.args.script, "config": self.config(), "step": step}
-        contents |= {
-            "spaces": self.spaces._asdict(),
-            **signature(networks, self.spaces, self.outputs_on),
-        }
-        contents |= {key: part.state_dict() for key, part in parts.items()}
-        save_checkpoint(self.folder / name, contents | more)
+        self.choice.evaluated(self.step, mean, model)
+        self.saver.save_best()
 
     def save_latest(self, name: str = "latest.pt") -> None:
         books = {"seconds": self.seconds, "episodes": self.episodes, "changes": self.changes}
         books |= {"recent_returns": list(self.recent), "on_target": self.on_target}
-        self.save_file(name, self.step, self.parts, **books)
-
-    def save_best(self) -> None:
-        score, step, episodes, network = self.choice.best
-        if network is not None:
-            source = {"training_episodes": episodes} if episodes else {}
-            self.save_file("best.pt", step, {"model": network}, score=score, **source)
-            self.choice.best = self.choice.best._replace(network=None)
+        self.saver.save(name, self.step, self.saver.parts, **books)
 
     def draw(self) -> None:
         try:

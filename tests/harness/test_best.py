@@ -109,3 +109,13 @@ def test_a_run_that_ends_while_it_improves_leaves_its_last_weights_and_not_its_f
     assert choice.best.score < -1000, "the first copy gets no credit for what came later"
     choice.finish(200 * len(returns), returns[-20:], network)
     assert (choice.best.step, choice.best.score) == (4800, -185)
+
+
+def test_a_network_that_keeps_an_activation_is_copied_and_saved(catch, monkeypatch):
+    def forward(network, observation, real=a2c_atari.ActorCritic.forward):
+        with torch.enable_grad():
+            network.penalty = network.actor.weight.square().sum()
+        return real(network, observation)
+
+    monkeypatch.setattr(a2c_atari.ActorCritic, "forward", forward)
+    assert train("a2c_atari", "run")["step"] == 96 and load("run", "best.pt")["step"]

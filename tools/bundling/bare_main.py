@@ -1,7 +1,6 @@
 """A short main: it prints returns as training goes, and saves the agent."""
 
 import argparse
-import copy
 import math
 import os
 import signal
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 from a2c_atari import PRESETS, SCRIPT, add_flags, outputs_on  # in a bare file, the script's own
 from common.errors import RunError, UsageError
 from common.machine import in_notebook
-from common.probe import signature
+from common.probe import copy_of, signature
 from common.settings import FlagParser
 from common.spaces import Spaces
 from common.step import Report
@@ -57,7 +56,7 @@ def follow(reports: Iterator[Report], step: Tensor, total_steps: int, name: str 
 
 def save(args: argparse.Namespace, model: nn.Module, spaces: Spaces, step: int) -> None:
     """Write the settings and the weights. The full script plays this file with --eval."""
-    model = copy.deepcopy(model).cpu()
+    model = copy_of(model).cpu()
     if not (step and all(tensor.isfinite().all() for tensor in model.state_dict().values())):
         print(f"{args.save} was not written: the agent is untrained, or holds a NaN")
         return
