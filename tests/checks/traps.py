@@ -220,7 +220,7 @@ TRAPS = {
              "rewards == reward"),
         Trap("each worker keeps its own statistics", "a3c::normalisers_are_shared_saved_and_frozen_in_evaluation",
              "shared.normalizer.update", "local.normalizer.update",
-             "assert tensor(0) == tensor(96)"),
+             "assert (tensor(0) == 96)"),
         Trap("statistics move in evaluation", "a3c::normalisers_are_shared_saved_and_frozen_in_evaluation",
              "        hidden, cell = memory ", "        self.normalizer.update(observation)\n        hidden, cell = memory ",
              "torch.equal(moments.mean"),
