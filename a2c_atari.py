@@ -35,13 +35,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from common.actions import ActionScores
 from common.atari import AtariBatch
-from common.discrete_envs import DiscreteBatch
+from common.diagnostics import loss_report
 from common.encoder import add_encoder_flags, general_encoder
 from common.envs import MakeEnv
 from common.flags import count, decay_rate, fraction, non_negative, positive, up_to
 from common.machine import add_device_flag, in_notebook, place_on, tune_process
 from common.normalizer import AtariNormalizer, Encoder
+from common.parallel_envs import add_parallel_flag, discrete_batch
 from common.schedules import inverse_time_decay, linear_decay, ramp_up
 from common.settings import FlagParser, off_atari, on_atari
 from common.spaces import Spaces
@@ -87,6 +89,7 @@ def add_flags(parser: FlagParser) -> None:
     add = parser.group("on Atari", on_atari)
     add("--network", choices=list(NETWORKS), default="nature", help="the encoder")
     add_encoder_flags(parser)
+    add_parallel_flag(parser)
     add_device_flag(parser)
 
 
@@ -128,7 +131,8 @@ class ActorCritic(nn.Module):
         super().__init__()
         encoder = NETWORKS[args.network][0]() if spaces.atari else general_encoder(spaces, args)
         self.normalizer, self.trunk, features = encoder
-        self.actor = nn.Linear(features, spaces.actions)
+        self.actor = nn.Linear(features, spaces.scores)
+        self.actions = ActionScores(spaces)  # combines dials, and rules illegal actions out
         self.critic = nn.Linear(features, 1)
         if nature := (spaces.atari and args.network == "nature"):
             init_orthogonal(self.trunk, gain=math.sqrt(2))  # with no LayerNorm, the scale matters
@@ -137,7 +141,7 @@ class ActorCritic(nn.Module):
 
     def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
         features = self.trunk(self.normalizer(observation))
-        return self.actor(features), self.critic(features).squeeze(1)
+        return self.actions(self.actor(features), observation), self.critic(features).squeeze(1)
 
 
 class Agent(NamedTuple):
@@ -259,7 +263,7 @@ def update(agent: Agent, rollout: Rollout, args: argparse.Namespace, step: int) 
     nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm)
     optimizer.step()
     terms = {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy}
-    return {name: term.item() for name, term in terms.items()}
+    return loss_report(rollout.values, returns, **terms)
 
 
 def learning_rate_at(step: int, args: argparse.Namespace) -> float:
@@ -292,9 +296,11 @@ def build_envs(
     """`make_env` stands in for --env. Without `training`, one copy to evaluate on."""
     num_envs = args.num_envs if training else 1
     if make_env or off_atari(args):
-        return DiscreteBatch(args, num_envs, make_env, training)
+        return discrete_batch(args, num_envs, make_env, training)
     _, size = NETWORKS[args.network]
-    return AtariBatch(args.env, num_envs, size, limit=args.max_episode_steps)
+    return AtariBatch(
+        args.env, num_envs, size, limit=args.max_episode_steps, env_kwargs=args.env_kwargs
+    )
 
 
 def make_optimizer(network: ActorCritic, args: argparse.Namespace) -> torch.optim.Optimizer:
@@ -327,7 +333,7 @@ NETWORKS |= retired_networks(SCRIPT)  # no preset has these, but older checkpoin
 
 
 def make_parser() -> Parser:
-    shape, free = ["network", "normalize", "image_layout"], ["save_freq", "print_freq"]
+    shape, free = ["network"], ["save_freq", "print_freq"]
     parser = Parser(SCRIPT, __doc__, PRESETS, rates=["lr"], shape=shape, free=free)
     parser.set_defaults(save_every=100_000)
     parser.set_defaults(eval_every=lambda args: 1_000_000 if args.preset == "classic" else 0)
@@ -376,11 +382,12 @@ class Policy(BasePolicy):
     @torch.no_grad()
     def choose(self, observation: np.ndarray) -> np.ndarray:
         logits, _ = self.network(torch.from_numpy(observation))
-        return sample_action(logits, self.rng)
+        likeliest = logits.argmax(dim=1).cpu().numpy()
+        return likeliest if self.deterministic else sample_action(logits, self.rng)
 
 
-def load_policy(path: str | Path, seed: int | None = None) -> Policy:
-    return Policy.load(path, SCRIPT, ActorCritic, outputs_on, seed)
+def load_policy(path: str | Path, seed: int | None = None, deterministic: bool = False) -> Policy:
+    return Policy.load(path, SCRIPT, ActorCritic, outputs_on, seed, deterministic)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -34,6 +34,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from common.diagnostics import loss_report
+from common.encoder import Convolutions, add_layer_flags
 from common.envs import GymBatch, MakeEnv
 from common.flags import decay_rate, fraction, non_negative, positive, real, up_to
 from common.machine import cpu_count, in_notebook
@@ -81,6 +83,7 @@ def add_flags(parser: FlagParser) -> None:
     add("--beta1", type=decay_rate, default=0.5, help="Adam's decay of gradients")
     add("--optimizer-eps", type=positive, default=1e-3, help="added to the denominator")
     add("--max-grad-norm", type=positive, default=0.5, help="clips the gradient's norm")
+    add_layer_flags(add, hidden_size=200)
 # fmt: on
 
 
@@ -91,8 +94,9 @@ class ActorCritic(nn.Module):
         super().__init__()
         self.min_variance = args.min_variance
         self.normalizer = Normalizer(spaces, args)
-        self.encoder = nn.Sequential(nn.Linear(spaces.observation[0], 200), nn.ReLU())
-        self.lstm = nn.LSTMCell(200, MEMORY_SIZE)
+        self.images = Convolutions(spaces, args)  # any other number passes through
+        self.encoder = nn.Sequential(nn.Linear(self.images.features, args.hidden_size), nn.ReLU())
+        self.lstm = nn.LSTMCell(args.hidden_size, MEMORY_SIZE)
         self.mean = nn.Linear(MEMORY_SIZE, spaces.actions)  # the policy's two heads
         self.variance = nn.Linear(MEMORY_SIZE, spaces.actions)
         self.critic = nn.Linear(MEMORY_SIZE, 1)
@@ -103,7 +107,8 @@ class ActorCritic(nn.Module):
 
     def forward(self, observation: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         hidden, cell = memory  # the LSTM's state, (2, N, MEMORY_SIZE)
-        hidden, cell = self.lstm(self.encoder(self.normalizer(observation)), (hidden, cell))
+        features = self.encoder(self.images(self.normalizer(observation)))
+        hidden, cell = self.lstm(features, (hidden, cell))
         variance = nn.functional.softplus(self.variance(hidden)) + self.min_variance  # (N, A)
         memory = torch.stack([hidden, cell])
         return self.mean(hidden), variance, self.critic(hidden).squeeze(1), memory
@@ -223,7 +228,8 @@ def a3c_loss(rollout: Rollout, args: argparse.Namespace) -> tuple[Tensor, dict[s
     critic_loss = 0.5 * (returns - values).square()
     loss = actor_loss + critic_weight * critic_loss - entropy_weight * entropy
     loss = loss.sum(dim=0).mean()
-    return loss, {"loss": loss.item(), "entropy": entropy.mean().item()}
+    terms = {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy}
+    return loss, loss_report(values, returns, loss=loss, **terms)
 
 
 def bounds_loss(means: Tensor) -> Tensor:
@@ -311,7 +317,7 @@ from common.harness.workers import Workers, check_workers
 
 
 def make_parser() -> Parser:
-    parser = Parser(SCRIPT, __doc__, PRESETS, rates=["lr"], shape=["normalize"])
+    parser = Parser(SCRIPT, __doc__, PRESETS, rates=["lr"])
     parser.set_defaults(save_every=100_000, eval_every=100_000)
     add_flags(parser)
     return parser
@@ -360,7 +366,8 @@ class Policy(BasePolicy):
         return mean.numpy()
 
 
-def load_policy(path: str | Path) -> Policy:
+def load_policy(path: str | Path, deterministic: bool = True) -> Policy:
+    """It acts without noise, whatever `deterministic` says."""
     return Policy.load(path, SCRIPT, ActorCritic, outputs_on)
 
 

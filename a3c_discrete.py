@@ -31,10 +31,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from common.actions import ActionScores
 from common.atari import AtariBatch
-from common.discrete_envs import DiscreteBatch
+from common.diagnostics import loss_report
 from common.encoder import MotionConv, add_encoder_flags, general_encoder
-from common.envs import MakeEnv
+from common.envs import DiscreteBatch, MakeEnv
 from common.flags import count, decay_rate, fraction, non_negative, positive, up_to
 from common.machine import cpu_count, in_notebook, place_on
 from common.normalizer import AtariNormalizer, Encoder
@@ -133,7 +134,8 @@ class ActorCritic(nn.Module):
         self.normalizer, self.encoder, features = encoder
         self.gru = nn.GRUCell(features, self.memory_size)
         hidden = self.readout(torch.zeros(1, features), torch.zeros(1, self.memory_size))
-        self.actor = nn.Linear(hidden.shape[1], spaces.actions)
+        self.actor = nn.Linear(hidden.shape[1], spaces.scores)
+        self.actions = ActionScores(spaces)  # combines dials, and rules illegal actions out
         self.critic = nn.Linear(hidden.shape[1], 1)
         for head, gain in [(self.actor, 0.01), (self.critic, 0.1)]:  # pi starts uniform, V near 0
             nn.init.orthogonal_(head.weight, gain)
@@ -143,7 +145,8 @@ class ActorCritic(nn.Module):
         features = self.encoder(self.normalizer(observation))
         memory = self.gru(features, memory)  # (N, memory_size)
         hidden = self.readout(features, memory)
-        return self.actor(hidden), self.critic(hidden).squeeze(1), memory  # (N, A), (N,)
+        logits = self.actions(self.actor(hidden), observation)  # (N, A)
+        return logits, self.critic(hidden).squeeze(1), memory
 
 
 class Agent(NamedTuple):
@@ -260,7 +263,8 @@ def a3c_loss(
     critic_loss = 0.5 * (returns - values).square()
     loss = actor_loss + args.critic_loss_coefficient * critic_loss - entropy_weight * entropy
     loss = loss.sum(dim=0).mean()
-    return loss, {"loss": loss.item(), "entropy": entropy.mean().item()}
+    terms = {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy}
+    return loss, loss_report(values, returns, loss=loss, **terms)
 
 
 def update(
@@ -315,7 +319,8 @@ def build_envs(
     if make_env or off_atari(args):
         return DiscreteBatch(args, num_envs, make_env, training)
     rules = {"limit": args.max_episode_steps or 10_000, "life_is_terminal": args.life_ends_return}
-    return AtariBatch(args.env, num_envs, threads=1, **NETWORKS[args.network][1], **rules)
+    screen = NETWORKS[args.network][1]
+    return AtariBatch(args.env, num_envs, threads=1, env_kwargs=args.env_kwargs, **screen, **rules)
 
 
 def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
@@ -343,7 +348,7 @@ NETWORKS |= retired_networks(SCRIPT)  # no preset has these, but older checkpoin
 
 
 def make_parser() -> Parser:
-    shape = ["network", "normalize", "image_layout"]
+    shape = ["network"]
     parser = Parser(SCRIPT, __doc__, PRESETS, rates=["lr"], shape=shape)
     parser.set_defaults(save_every=100_000)
     parser.set_defaults(eval_every=lambda args: 1_000_000 if args.preset == "classic" else 0)
@@ -391,11 +396,12 @@ class Policy(BasePolicy):
     @torch.no_grad()
     def choose(self, observation: np.ndarray) -> np.ndarray:
         logits, _, self.memory = self.network(torch.from_numpy(observation), self.memory)
-        return sample_action(logits, self.rng)
+        likeliest = logits.argmax(dim=1).cpu().numpy()
+        return likeliest if self.deterministic else sample_action(logits, self.rng)
 
 
-def load_policy(path: str | Path, seed: int | None = None) -> Policy:
-    return Policy.load(path, SCRIPT, ActorCritic, outputs_on, seed)
+def load_policy(path: str | Path, seed: int | None = None, deterministic: bool = False) -> Policy:
+    return Policy.load(path, SCRIPT, ActorCritic, outputs_on, seed, deterministic)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -35,8 +35,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from common.actions import ActionScores
 from common.atari import AtariBatch
-from common.discrete_envs import DiscreteBatch
 from common.encoder import add_encoder_flags, general_encoder
 from common.envs import MakeEnv
 from common.errors import UsageError
@@ -44,6 +44,7 @@ from common.flags import count, decay_rate, fraction, positive, positive_count, 
 from common.frame_replay import FrameReplay, Transitions
 from common.machine import add_device_flag, cpu_count, in_notebook, place_on, tune_process
 from common.normalizer import AtariNormalizer, Encoder
+from common.parallel_envs import add_parallel_flag, discrete_batch
 from common.schedules import inverse_time_decay, ramp_up
 from common.settings import FlagParser, off_atari, on_atari
 from common.spaces import Spaces
@@ -103,6 +104,7 @@ def add_flags(parser: FlagParser) -> None:
     add = parser.group("on Atari", on_atari)
     add("--network", choices=list(NETWORKS), default="nature", help="the encoder")
     add_encoder_flags(parser)
+    add_parallel_flag(parser)
     add_device_flag(parser)
 
 
@@ -142,20 +144,21 @@ class QNetwork(nn.Module):
 
     def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
         super().__init__()
-        self.num_actions, self.dueling = spaces.actions, args.dueling
+        self.dueling = args.dueling
         encoder = NETWORKS[args.network][0]() if spaces.atari else general_encoder(spaces, args)
         self.normalizer, self.trunk, features = encoder
-        self.head = nn.Linear(features, spaces.actions + 1 if args.dueling else spaces.actions)
+        self.head = nn.Linear(features, spaces.scores + 1 if args.dueling else spaces.scores)
+        self.actions = ActionScores(spaces)  # combines dials, and rules illegal actions out
         if nature := (spaces.atari and args.network == "nature"):
             init_orthogonal(self.trunk, gain=math.sqrt(2))  # with no LayerNorm, the scale matters
         init_orthogonal(self.head, gain=1.0 if nature else 0.01)
 
     def forward(self, observation: Tensor) -> Tensor:
-        output = self.head(self.trunk(self.normalizer(observation)))
-        if not self.dueling:
-            return output
-        value, advantage = output[:, :1], output[:, 1:]  # (N, 1), (N, A)
-        return value + advantage - advantage.mean(dim=1, keepdim=True)
+        q = self.head(self.trunk(self.normalizer(observation)))
+        if self.dueling:
+            value, advantage = q[:, :1], q[:, 1:]  # (N, 1), (N, A)
+            q = value + advantage - advantage.mean(dim=1, keepdim=True)
+        return self.actions(q, observation)
 
 
 class Agent(NamedTuple):
@@ -177,7 +180,7 @@ def epsilon_greedy(
     network: QNetwork, observation: np.ndarray, epsilon: float, rng: np.random.Generator
 ) -> np.ndarray:
     """For each game a random action with probability `epsilon`, and otherwise the best."""
-    action = rng.integers(network.num_actions, size=len(observation))  # (N,)
+    action = network.actions.random(observation, rng)  # (N,) legal ones
     greedy = rng.random(len(observation)) >= epsilon
     if greedy.any():
         best = network(torch.tensor(observation)).argmax(dim=1).cpu().numpy()
@@ -288,11 +291,12 @@ def build_envs(
     """`make_env` stands in for --env. Without `training`, one copy to evaluate on."""
     num_envs = args.num_envs if training else 1
     if make_env or off_atari(args):
-        return DiscreteBatch(args, num_envs, make_env, training)
+        return discrete_batch(args, num_envs, make_env, training)
     # A small network shares the cores with the games, half each. A large one needs them all.
     threads = cpu_count() if args.network == "nature" else max(cpu_count() // 2, 1)
     _, size = NETWORKS[args.network]
-    return AtariBatch(args.env, num_envs, size, threads=threads, limit=args.max_episode_steps)
+    rules = {"limit": args.max_episode_steps, "env_kwargs": args.env_kwargs}
+    return AtariBatch(args.env, num_envs, size, threads=threads, **rules)
 
 
 def make_optimizer(network: QNetwork, args: argparse.Namespace) -> torch.optim.Optimizer:
@@ -332,7 +336,7 @@ EVALUATION_EPSILON = 0.001
 
 
 def make_parser() -> Parser:
-    shape = ["network", "dueling", "normalize", "image_layout"]
+    shape = ["network", "dueling"]
     parser = Parser(SCRIPT, __doc__, PRESETS, rates=["lr"], shape=shape)
     parser.set_defaults(save_every=50_000)
     parser.set_defaults(eval_every=lambda args: 250_000 if args.preset == "classic" else 0)
@@ -357,7 +361,8 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
         args = run.args
         run.check_update(["batch_size"], samples=args.batch_size)
         envs = run.own(build_envs(args, run.make_env))
-        run.check_replay(FrameReplay.bytes_needed(args.buffer_size, envs.spaces), args.warmup)
+        capacity = min(args.buffer_size, args.total_steps)
+        run.check_replay(FrameReplay.bytes_needed(capacity, envs.spaces), args.warmup)
         if args.eval_every:
             eval_env = run.own(build_envs(args, run.make_env, training=False))
         agent = build_agent(args, envs, run.seed)
@@ -365,7 +370,7 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
             run.origin.load_into(agent.player, envs, earliest=args.warmup)
             for network in agent.online, agent.target:
                 network.load_state_dict(agent.player.state_dict())
-        replay = FrameReplay(args.buffer_size, envs.num_envs, envs.spaces, args.n_step)
+        replay = FrameReplay(capacity, envs.num_envs, envs.spaces, args.n_step)
         run.start(envs, agent, replay)
         for _ in run.follow(learn(args, envs, agent, run.seed, run.schedule_step, replay)):
             if run.passed(args.eval_every):
@@ -375,11 +380,12 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
 
 class Policy(BasePolicy):
     def choose(self, observation: np.ndarray) -> np.ndarray:
-        return epsilon_greedy(self.network, observation, EVALUATION_EPSILON, self.rng)
+        epsilon = 0.0 if self.deterministic else EVALUATION_EPSILON
+        return epsilon_greedy(self.network, observation, epsilon, self.rng)
 
 
-def load_policy(path: str | Path, seed: int | None = None) -> Policy:
-    return Policy.load(path, SCRIPT, QNetwork, outputs_on, seed)
+def load_policy(path: str | Path, seed: int | None = None, deterministic: bool = False) -> Policy:
+    return Policy.load(path, SCRIPT, QNetwork, outputs_on, seed, deterministic)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -30,6 +30,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from common.diagnostics import loss_report
+from common.encoder import Convolutions, add_layer_flags
 from common.envs import GymBatch, MakeEnv
 from common.episode_replay import EpisodeReplay, Sequences
 from common.errors import UsageError
@@ -53,7 +55,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "normalize": False, "reward_scale": 1.0, "action_penalty": 0.0,
         "critic_lr": 1e-3, "actor_lr": 1e-4, "anneal_lr": False, "total_steps": 1_000_000,
         "batch_size": 64, "trajectory_length": 5, "context_steps": 0, "train_every": 5,
-        "warmup": 10_000, "ou_theta": 0.15, "ou_sigma": 0.2, "noise_floor": 0.0,
+        "warmup": 10_000, "pink_noise": False, "ou_theta": 0.15, "ou_sigma": 0.2,
+        "noise_floor": 0.0,
     },
 }
 
@@ -72,6 +75,7 @@ def add_flags(parser: FlagParser) -> None:
     add("--anneal-lr", action=switch, default=True, help="lower both to 0 at --total-steps")
     add("--target-tau", type=fraction, default=0.08, help="how far the targets move in an update")
     add("--critic-warmup", type=count, default=0, help="steps for which only the critic learns")
+    add_layer_flags(add, hidden_size=64)
     add = parser.group("with --no-normalize", lambda a: not scales_returns(a))
     add("--reward-scale", type=positive, default=lambda a: 1.0 if scales_returns(a) else 0.1,
         help="multiplies rewards, for learning only (default: 0.1)")
@@ -82,7 +86,8 @@ def add_flags(parser: FlagParser) -> None:
     add("--context-steps", type=up_to(10**6, 0), default=4, help="LSTM burn-in, with no loss")
     add("--train-every", type=positive_count, default=3, help="steps between updates")
     add = parser.group("exploration")
-    add("--warmup", type=count, default=1_000, help="uniformly random steps before any update")
+    add("--warmup", type=count, default=1_000, help="random steps before any update")
+    add("--pink-noise", action=switch, default=True, help="add slower walks; in the warm-up too")
     add("--ou-theta", type=fraction, default=0.7, help="Ornstein-Uhlenbeck mean reversion")
     add("--ou-sigma", type=non_negative, default=0.3, help="its scale, for actions in -1..1")
     add("--noise-decay-over", type=positive_count, default=50_000, help="steps of a linear decay")
@@ -96,16 +101,17 @@ class History(nn.Module):
 
     def __init__(self, spaces: Spaces, args: argparse.Namespace, lstm_size: int) -> None:
         super().__init__()
-        (observed,) = spaces.observation
         self.normalizer = Normalizer(spaces, args)
-        self.embed = nn.Linear(observed + spaces.actions if lstm_size else observed, 32)
-        self.lstm = nn.LSTM(32, lstm_size) if lstm_size else None
-        self.size = 32 + lstm_size
+        self.images = Convolutions(spaces, args)  # any other number passes through
+        observed, width = self.images.features, args.hidden_size // 2
+        self.embed = nn.Linear(observed + spaces.actions if lstm_size else observed, width)
+        self.lstm = nn.LSTM(width, lstm_size) if lstm_size else None
+        self.size = width + lstm_size
 
     def forward(
         self, observations: Tensor, previous_actions: Tensor, state: State = None
     ) -> tuple[Tensor, State]:
-        observations = self.normalizer(observations)
+        observations = self.images(self.normalizer(observations))
         if self.lstm is None:  # without the previous action, which would leak history
             return self.embed(observations).relu(), None
         present = self.embed(torch.cat([observations, previous_actions], dim=-1)).relu()
@@ -113,11 +119,11 @@ class History(nn.Module):
         return torch.cat([present, past], dim=-1), state  # (T, B, size) with a skip connection
 
 
-def dense(inputs: int, outputs: int) -> nn.Sequential:
+def dense(inputs: int, width: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(
-        nn.Linear(inputs, 64), nn.ReLU(),
-        nn.Linear(64, 64), nn.ReLU(),
-        nn.Linear(64, outputs),
+        nn.Linear(inputs, width), nn.ReLU(),
+        nn.Linear(width, width), nn.ReLU(),
+        nn.Linear(width, outputs),
     )  # fmt: skip
 
 
@@ -127,7 +133,7 @@ class Actor(nn.Module):
     def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
         super().__init__()
         self.history = History(spaces, args, 0 if args.memory == "none" else args.lstm_size)
-        self.head = dense(self.history.size, spaces.actions)
+        self.head = dense(self.history.size, args.hidden_size, spaces.actions)
 
     def forward(
         self, observations: Tensor, previous_actions: Tensor, state: State = None
@@ -142,7 +148,7 @@ class Critic(nn.Module):
     def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
         super().__init__()
         self.history = History(spaces, args, args.lstm_size if args.memory == "both" else 0)
-        self.head = dense(self.history.size + spaces.actions, 1)
+        self.head = dense(self.history.size + spaces.actions, args.hidden_size, 1)
 
     def forward(self, observations: Tensor, previous_actions: Tensor, actions: Tensor) -> Tensor:
         history, _ = self.history(observations, previous_actions)
@@ -170,10 +176,19 @@ def greedy_action(
 
 
 def ornstein_uhlenbeck(
-    noise: np.ndarray, theta: float, sigma: float, rng: np.random.Generator
+    noise: np.ndarray, theta: Any, sigma: Any, rng: np.random.Generator
 ) -> np.ndarray:
     """The next value of a random walk that is pulled back towards 0."""
     return (1 - theta) * noise + sigma * rng.standard_normal(noise.shape)
+
+
+def pink_noise(walks: np.ndarray, theta: float, rng: np.random.Generator) -> np.ndarray:
+    """The next values of (K, A) walks, each four times slower than the last, of variance 1 / K.
+
+    Their sum has like power in every octave, so it both jitters and drifts (Eberhard et al. 2023).
+    """
+    thetas = theta / 4.0 ** np.arange(len(walks))[:, None]
+    return ornstein_uhlenbeck(walks, thetas, np.sqrt(thetas * (2 - thetas) / len(walks)), rng)
 
 
 def noise_scale_at(step: int, warmup: int, decay_over: int, floor: float) -> float:
@@ -267,7 +282,7 @@ def update(agent: Agent, batch: Sequences, args: argparse.Namespace, step: int) 
     soft_update(target_actor, actor, args.target_tau)
     soft_update(target_critic, critic, args.target_tau)
     terms = {"critic_loss": critic_loss, "actor_loss": actor_loss, "mean_q": masked_mean(q, mask)}
-    return {name: term.item() for name, term in terms.items()}
+    return loss_report(q[mask], y[mask], **terms)
 
 
 def learn(
@@ -283,15 +298,18 @@ def learn(
         if new_episode:
             state: State = None
             action = np.zeros((1, envs.spaces.actions), dtype=np.float32)
-            noise = np.zeros((1, envs.spaces.actions))
+            walks = np.zeros((4 if args.pink_noise else 1, envs.spaces.actions))
         # The actor is told the last action that was really taken, noise and all.
         mu, state = greedy_action(agent.actor, observation, action, state)
         scale = noise_scale_at(step, args.warmup, args.noise_decay_over, args.noise_floor)
-        noise = ornstein_uhlenbeck(noise, args.ou_theta, args.ou_sigma, rng)
-        if step < args.warmup:
-            action = rng.uniform(-1, 1, mu.shape).astype(np.float32)
+        if args.pink_noise:
+            walks = pink_noise(walks, args.ou_theta, rng)
+            noise = walks.sum(axis=0, keepdims=True)
+            action = noise if step < args.warmup else mu + scale * args.ou_sigma * noise
         else:
-            action = (mu + scale * noise).clip(-1, 1).astype(np.float32)
+            walks = ornstein_uhlenbeck(walks, args.ou_theta, args.ou_sigma, rng)
+            action = rng.uniform(-1, 1, mu.shape) if step < args.warmup else mu + scale * walks
+        action = action.clip(-1, 1).astype(np.float32)
 
         result = envs.step(action)  # the batch maps -1..1 onto the Box
         replay.add(observation, action, result)
@@ -348,7 +366,7 @@ LONGEST_CRITIC_WARMUP = 3_000  # updates
 
 
 def make_parser() -> Parser:
-    rates, shape = ["critic_lr", "actor_lr"], ["memory", "lstm_size", "normalize"]
+    rates, shape = ["critic_lr", "actor_lr"], ["memory", "lstm_size"]
     parser = Parser(SCRIPT, __doc__, PRESETS, rates=rates, shape=shape)
     parser.set_defaults(save_every=5_000, eval_every=5_000)
     add_flags(parser)
@@ -399,13 +417,14 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
         sizes = ["batch_size", "trajectory_length", "lstm_size"]
         run.check_update(sizes, samples=args.batch_size * window, state_size=args.lstm_size)
         envs = run.own(build_envs(args, run.make_env))
-        run.check_replay(EpisodeReplay.bytes_needed(args.buffer_size, envs.spaces), args.warmup)
+        capacity = min(args.buffer_size, args.total_steps)
+        run.check_replay(EpisodeReplay.bytes_needed(capacity, envs.spaces), args.warmup)
         if args.eval_every:
             eval_env = run.own(build_envs(args, run.make_env, training=False))
         agent = build_agent(args, envs, run.seed)
         if run.origin:
             start_from(run.origin, args, envs, agent)
-        replay = EpisodeReplay(args.buffer_size, envs.spaces)
+        replay = EpisodeReplay(capacity, envs.spaces)
         run.start(envs, agent, replay)
         for _ in run.follow(learn(args, envs, agent, run.seed, run.schedule_step, replay)):
             if run.passed(args.eval_every):
@@ -423,7 +442,8 @@ class Policy(BasePolicy):
         return self.action
 
 
-def load_policy(path: str | Path) -> Policy:
+def load_policy(path: str | Path, deterministic: bool = True) -> Policy:
+    """It acts without noise, whatever `deterministic` says."""
     return Policy.load(path, SCRIPT, Actor, outputs_on)
 
 

@@ -65,11 +65,11 @@ def train_on(game: str, args: argparse.Namespace) -> dict[str, Any]:
 
 
 def record(path: Path, result: dict[str, Any]) -> None:
-    """Put a row in the CSV, in place of any for the same script, game, seed and steps."""
+    """Put a row in the CSV, in place of any that has the same first four cells."""
     rows = [*csv.DictReader(path.read_text().splitlines())] if path.exists() else []
-    by_run = {tuple(str(row[name]) for name in COLUMNS[:4]): row for row in [*rows, result]}
+    by_run = {tuple(str(row[name]) for name in [*result][:4]): row for row in [*rows, result]}
     with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+        writer = csv.DictWriter(file, [*result], lineterminator="\n")
         writer.writeheader()
         writer.writerows(by_run.values())
 

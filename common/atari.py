@@ -1,14 +1,17 @@
 """Atari games as the papers play them, on ale-py's threaded C++ vector environment."""
 
 import functools
+import json
 import math
+from typing import Any
 
 import numpy as np
 from ale_py import Action
 from ale_py.vector_env import AtariVectorEnv
 
+from common.atari_modes import ModeEmulator
 from common.errors import WrongTask
-from common.ids import atari_game
+from common.ids import atari_game, game_options
 from common.machine import cpu_count
 from common.spaces import Spaces
 from common.step import LONGEST_EPISODE, Scoreboard, Step, seed_for
@@ -35,11 +38,13 @@ class AtariBatch:
         threads: int | None = None,  # for the emulator, and for torch. By default, every core
         limit: int | None = None,  # of a game, in steps
         life_is_terminal: bool = True,  # though the game goes on
+        env_kwargs: Any = None,
     ) -> None:
         if not (game := atari_game(env_id)):
             raise WrongTask(f"{env_id!r} is not an Atari game, such as Pong or ALE/Breakout-v5")
         (rom, sticky), self.threads = game, threads or cpu_count()
-        self.make_emulator = functools.partial(
+        options = game_options(env_id, env_kwargs)
+        self.make_emulator: Any = functools.partial(
             AtariVectorEnv,
             rom,
             num_envs,
@@ -49,20 +54,27 @@ class AtariBatch:
             max_num_frames_per_episode=2**31 - 1,  # see `receive`
             autoreset_mode="SameStep",
             reward_clipping=False,  # it would lose the score
+            full_action_space=options.get("full_action_space", False),
         )
+        if has_mode := bool(options.keys() & {"mode", "difficulty"}):
+            rules = {"repeat_action_probability": sticky, **options}
+            self.make_emulator = functools.partial(ModeEmulator, rom, num_envs, **rules)
         # ALE cannot crop, so scale all 210 rows and keep those that were rows 35 to 195.
         top, height = (35 * size // 160, 210 * size // 160) if crop else (0, size)
         self.rows = slice(top, top + size)
         self.emulator = self.make_emulator(img_height=height, img_width=size, stack_num=stack)
         self.longest, self.life_is_terminal = limit or LONGEST_EPISODE, life_is_terminal
-        self.hold = 2 if sticky else 0  # steps of FIRE, besides the one frame of ALE's own reset
+        # Steps of FIRE, besides the one frame that the threaded emulator's own reset has.
+        self.hold = 2 if sticky else int(has_mode)
 
-        buttons = self.emulator.ale.get_action_set()
+        buttons = self.emulator.buttons if has_mode else self.emulator.ale.get_action_set()
         self.fire = buttons.index(Action.FIRE) if Action.FIRE in buttons else None
         self.num_envs = num_envs
         self.spaces = Spaces([stack, size, size], len(buttons), storage="uint8")
         stickiness = f"sticky actions {sticky}" if sticky else "no sticky actions"
         self.description = f"{env_id}: Atari {rom}, {FRAMES_PER_STEP} frames a step, {stickiness}"
+        if options:
+            self.description += f"; --env-kwargs {json.dumps(options)}"
 
     def reset(self, seed: int) -> np.ndarray:
         seeds = np.array([seed_for(seed, "game", i) for i in range(self.num_envs)])

@@ -2,24 +2,28 @@
 
 import argparse
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from common.discrete_envs import LAYOUTS
+from common.flags import up_to
+from common.images import LAYOUTS
 from common.normalizer import Encoder, Normalizer
-from common.settings import FlagParser, off_atari
+from common.settings import OFF_ATARI, FlagParser, off_atari
 from common.spaces import Spaces
 
 
 def add_encoder_flags(parser: FlagParser) -> None:
-    add, switch = (
-        parser.group("on tasks other than Atari", off_atari),
-        argparse.BooleanOptionalAction,
-    )
+    add, switch = parser.group(OFF_ATARI, off_atari), argparse.BooleanOptionalAction
     add("--normalize", action=switch, default=True, help="rescale observations and rewards")
+    add("--action-masks", action=switch, default=True, help="obey one, if the task has one")
+    add_layer_flags(add, hidden_size=128)
+
+
+def add_layer_flags(add: Callable[..., Any], hidden_size: int) -> None:
+    add("--hidden-size", type=up_to(8_192, 2), default=hidden_size, help="of the dense layers")
     add("--image-layout", choices=LAYOUTS, default="auto", help="flat gets no convolutions")
 
 
@@ -42,8 +46,9 @@ def padding_to_cover(side: int, stride: int) -> int:
 class Convolutions(nn.Module):
     """Turns each (H, W, C) image that the observation starts with into features. The rest stays."""
 
-    def __init__(self, size: int, images: Sequence[list[int]], whole: bool) -> None:
+    def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
         super().__init__()
+        (size,), images, whole = spaces.observation, spaces.images, args.whole_images
         self.images, self.stacks = images, nn.ModuleList()
         self.features = size - sum(map(math.prod, images))
         self.sizes = [*map(math.prod, images), self.features]
@@ -59,18 +64,20 @@ class Convolutions(nn.Module):
             self.stacks.append(layers)
             self.features += maps.numel()
 
-    def forward(self, observation: Tensor) -> Tensor:  # (N, size) to (N, features)
-        parts = list(observation.split(self.sizes, dim=1))
+    def forward(self, observation: Tensor) -> Tensor:  # (..., size) to (..., features)
+        if not self.images:
+            return observation
+        parts = list(observation.flatten(0, -2).split(self.sizes, dim=1))
         for i, layers in enumerate(self.stacks):
             parts[i] = layers(parts[i].unflatten(1, self.images[i]).permute(0, 3, 1, 2)).flatten(1)
-        return torch.cat(parts, dim=1)
+        return torch.cat(parts, dim=1).unflatten(0, observation.shape[:-1])
 
 
 def general_encoder(spaces: Spaces, args: argparse.Namespace) -> Encoder:
-    size, images = spaces.observation[0], spaces.images
-    convolutions = Convolutions(size, images, args.whole_images)
+    convolutions, width = Convolutions(spaces, args), args.hidden_size
     dense = nn.Sequential(
-        nn.Linear(convolutions.features, 128), nn.ReLU(),
-        nn.Linear(128, 128), nn.LayerNorm(128), nn.ReLU(),
+        nn.Linear(convolutions.features, width), nn.ReLU(),
+        nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU(),
     )  # fmt: skip
-    return Normalizer(spaces, args), nn.Sequential(convolutions, dense) if images else dense, 128
+    layers = nn.Sequential(convolutions, dense) if spaces.images else dense
+    return Normalizer(spaces, args), layers, width

@@ -29,7 +29,9 @@ class EpisodeReplay:
     def __init__(self, capacity: int, spaces: Spaces) -> None:
         observation_size, action_size = spaces.observation[0], spaces.actions
         self.capacity, self.added, self.open_episode = capacity, 0, 0
-        self.observations = np.zeros((capacity, 2, observation_size), np.float32)  # before, after
+        self.observations = np.zeros(
+            (capacity, 2, observation_size), spaces.storage
+        )  # before, after
         self.actions = np.zeros((capacity, 2, action_size), np.float32)  # the previous, this one
         self.reward = np.zeros(capacity, np.float32)
         self.terminal = np.zeros(capacity, bool)
@@ -39,7 +41,8 @@ class EpisodeReplay:
 
     @staticmethod
     def bytes_needed(capacity: int, spaces: Spaces) -> int:
-        return capacity * (8 * (spaces.observation[0] + spaces.actions) + 29)
+        observation = spaces.observation[0] * np.dtype(spaces.storage).itemsize
+        return capacity * (2 * observation + 8 * spaces.actions + 29)
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)

@@ -60,11 +60,11 @@ class Normalizer(RunningMoments):
         if len(self.waiting) * len(step.reward) >= min(
             int(self.count), 256
         ):  # many at once is quicker
-            self.update(torch.from_numpy(np.concatenate(self.waiting)).to(self.mean))
+            self.update(torch.from_numpy(np.concatenate(self.waiting)))
             self.waiting.clear()
 
     def update(self, samples: Tensor) -> None:
-        super().update(samples)
+        super().update(samples.to(self.mean))
         variance = self.variance + (1e-6 * self.mean).square() + self.floor  # above rounding errors
         images = slice(sum(self.pixels))
         parts = variance[images].split(self.pixels), self.limit[images].split(self.pixels)

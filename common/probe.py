@@ -31,6 +31,8 @@ def probe(network: nn.Module, spaces: Spaces, outputs_on: OutputsOn) -> list[Ten
         if hasattr(layer, "spread"):  # a Normalizer, perhaps a bundle's: stay within its range
             observations = layer.mean + layer.spread * (observations / 64 - 2)
             break
+    if spaces.mask:  # an illegal action's score would hide any difference
+        observations[:, -spaces.mask :] = 1
     with torch.random.fork_rng(devices=[]):  # a network may draw noise
         torch.default_generator.manual_seed(0)
         outputs = outputs_on(network, spaces, observations)

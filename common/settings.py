@@ -7,15 +7,17 @@ from typing import Any, NoReturn
 
 from common.errors import UsageError
 from common.flags import count, json_object, positive_count, up_to
-from common.ids import atari_game
+from common.ids import atari_game, shows_ram
 
 # These settings have no flag. A run of an earlier release has other values for them.
 OF_A_RELEASE = {"return_scaling": "centred", "whole_images": True, "variance_floor": 1e-30}
+OFF_ATARI = "on tasks other than Atari"
 Condition = Callable[[argparse.Namespace], bool]
 
 
 def on_atari(args: argparse.Namespace) -> bool:
-    return bool(atari_game(args.env))
+    """Whether the agent sees an Atari game's screen. Its RAM is a task like any other."""
+    return bool(atari_game(args.env)) and not shows_ram(args.env_kwargs)
 
 
 def off_atari(args: argparse.Namespace) -> bool:
@@ -46,7 +48,6 @@ class FlagParser(argparse.ArgumentParser):
         add("--total-steps", type=positive_count, help="train to this step, over all environments")
         add("--preset", choices=list(presets), help="a table of defaults; explicit flags win")
         add("--seed", type=count, default=1, help="seeds every random stream")
-        add = self.group("on a Gymnasium task", off_atari)
         add("--env-kwargs", type=json_object, metavar="JSON", help="arguments for gym.make")
         # For a run that starts from a trained agent: the step at which its schedules start, and
         # the updates over which its learning rate ramps up.
@@ -55,7 +56,8 @@ class FlagParser(argparse.ArgumentParser):
 
     def group(self, title: str, only_if: Condition | None = None) -> Callable[..., Any]:
         """`add_argument` for a heading of --help. Its flags are refused unless `only_if` holds."""
-        group = self.add_argument_group(title)
+        known = (group for group in self._action_groups if group.title == title)
+        group = next(known, None) or self.add_argument_group(title)
         if only_if:
             self.conditions[group] = only_if
         return group.add_argument
@@ -93,8 +95,8 @@ class FlagParser(argparse.ArgumentParser):
 
     def preset_for(self, settings: dict[str, Any]) -> str:
         """Off Atari, "general" stands in for the default and for "fast", which are made for it."""
-        name = settings["preset"]
-        if name in (None, "fast") and "general" in self.presets and not atari_game(settings["env"]):
+        name, task = settings["preset"], argparse.Namespace(**settings)
+        if name in (None, "fast") and "general" in self.presets and off_atari(task):
             return "general"
         return str(name or next(iter(self.presets)))
 

@@ -1,7 +1,8 @@
 """What a batch of environments gives back, and what a training loop reports."""
 
 import hashlib
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,6 +15,7 @@ class Episode(NamedTuple):
     score: float  # the sum of raw rewards over a whole episode
     length: int
     cut: bool  # by a time limit
+    info: Mapping[str, float] = {}  # the numbers in its last step's
 
 
 class Step(NamedTuple):
@@ -51,6 +53,17 @@ class Envs(Protocol):
     def close(self) -> None: ...
 
 
+def numbers_in(info: Any) -> dict[str, float]:
+    """The finite numbers among an info's values. True is 1."""
+    found = {}
+    for key, value in info.items() if isinstance(info, Mapping) else ():
+        if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+            value = value.item()
+        if isinstance(value, int | float) and abs(value) < 1e300:  # NaN is not
+            found[str(key)] = float(value)
+    return found
+
+
 class Scoreboard:
     """Adds raw rewards up into whole episodes."""
 
@@ -58,12 +71,15 @@ class Scoreboard:
         self.score = np.zeros(num_envs)
         self.length = np.zeros(num_envs, dtype=np.int64)
 
-    def add(self, reward: np.ndarray, ended: np.ndarray, cut: np.ndarray) -> list[Episode]:
+    def add(
+        self, reward: np.ndarray, ended: np.ndarray, cut: np.ndarray, infos: Any = None
+    ) -> list[Episode]:
         self.score += reward
         self.length += 1
         episodes = []
         for i in np.flatnonzero(ended):
-            episodes.append(Episode(float(self.score[i]), int(self.length[i]), bool(cut[i])))
+            info = numbers_in(infos[i]) if infos else {}
+            episodes.append(Episode(float(self.score[i]), int(self.length[i]), bool(cut[i]), info))
             self.score[i] = self.length[i] = 0
         return episodes
 

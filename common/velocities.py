@@ -1,6 +1,6 @@
 """Gymnasium's control tasks with their velocities hidden, so that an agent needs a memory."""
 
-from typing import Any
+import argparse
 
 import gymnasium as gym
 import numpy as np
@@ -29,11 +29,11 @@ def position_entries(env: gym.Env) -> np.ndarray:
 
 
 class WithoutVelocities(GymBatch):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.visible = position_entries(self.envs[0])
-        self.spaces = self.spaces._replace(observation=[len(self.visible)])
-        self.description += f", {self.size - len(self.visible)} of the numbers hidden"
+    def measure(self, env: gym.Env, args: argparse.Namespace) -> None:
+        super().measure(env, args)
+        self.visible = position_entries(env)
+        self.description += f", {self.spaces.flat_size - len(self.visible)} of the numbers hidden"
+        self.spaces = self.spaces._replace(observation=[len(self.visible)], parts=[])
 
-    def flat(self, observation: Any) -> np.ndarray:
-        return super().flat(observation)[self.visible]
+    def seen(self, observations: np.ndarray) -> np.ndarray:
+        return observations[:, self.visible]

@@ -13,9 +13,10 @@ from typing import Any
 
 import gymnasium as gym
 
+from common.envs import DiscreteBatch
 from common.errors import UsageError
 from common.harness.exits import describe
-from common.ids import TWO_PLAYER_ROMS, atari_game, atari_roms
+from common.ids import TWO_PLAYER_ROMS, atari_game, atari_roms, make_ram_game, shows_ram
 
 MADE_BY_USER = "<make_env>"  # stands for the id when train() is handed an environment
 PORT_TO_GYMNASIUM = "Port it: https://gymnasium.farama.org/introduction/migration_guide"
@@ -67,12 +68,15 @@ def refuse_id(env_id: str) -> UsageError:
 
 def refuse_actions(env_id: str, space: gym.Space) -> UsageError:
     """The error for a working environment that was given to the wrong script."""
-    if isinstance(space, gym.spaces.Discrete):
+    if isinstance(space, DiscreteBatch.action_kinds):
         scripts = "ddqn_atari.py, a2c_atari.py or a3c_discrete.py"
-        return UsageError(f"{env_id} has Discrete actions: use {scripts}")
+        return UsageError(f"{env_id} has {type(space).__name__} actions: use {scripts}")
     if isinstance(space, gym.spaces.Box):
         return UsageError(f"{env_id} has continuous actions: use a3c_continuous.py or rdpg.py")
-    return UsageError(f"{env_id} has actions {space}. Wrap it to have Discrete or Box actions")
+    return UsageError(
+        f"{env_id} has actions {space}. "
+        "Wrap it to have Discrete, MultiDiscrete, MultiBinary or Box actions"
+    )
 
 
 def users_own_common() -> str | None:
@@ -130,6 +134,8 @@ def make_by_id(env_id: str, **kwargs: Any) -> gym.Env:
     """gym.make, which also looks for `module:Id` in the working directory and explains failures."""
     if env_id == MADE_BY_USER:
         raise UsageError("this run's environment came from make_env: use that program again")
+    if shows_ram(kwargs) and atari_game(env_id):
+        return make_ram_game(env_id, disable_env_checker=True, **kwargs)
     module, _, name = env_id.rpartition(":")
     with users_imports() if module else contextlib.nullcontext():
         if module:

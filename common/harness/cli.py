@@ -22,9 +22,11 @@ from common.settings import FlagParser, Settings
 
 # Settings that belong to one invocation, and so are never taken from a checkpoint.
 NEVER_SAVED = {"script", "run_dir", "resume", "max_minutes", "eval", "video", "render"}
-OF_THE_MACHINE = {"device", "processes"}
+NEVER_SAVED |= {"deterministic"}
+OF_THE_MACHINE = {"device", "processes", "parallel_envs"}
 FREE_ON_RESUME = NEVER_SAVED | OF_THE_MACHINE | {"total_steps", "target_return", "tensorboard"}
 FREE_ON_RESUME |= {"save_every", "eval_every", "eval_episodes"}
+ENCODER_SHAPE = {"normalize", "image_layout", "hidden_size", "action_masks"}
 RAMP_UPDATES = 200
 
 
@@ -70,12 +72,13 @@ class Parser(FlagParser):
         doc: str | None,
         presets: dict[str, dict[str, Any]],
         rates: Sequence[str],  # learning rates. A resume may change them, and records that
-        shape: Sequence[str],  # settings that the weights depend on, which --init-from must keep
+        shape: Sequence[str] = (),  # settings that the weights depend on, which --init-from keeps
         free: Sequence[str] = (),  # the script's own that have no bearing on what is learned
     ) -> None:
         super().__init__(doc, presets)
         self.script, self.prog = script, " ".join(launch_command(script))
-        self.rates, self.shape, self.free = set(rates), set(shape), FREE_ON_RESUME | set(free)
+        self.rates, self.shape = set(rates), ENCODER_SHAPE | set(shape)
+        self.free = FREE_ON_RESUME | set(free)
         self.usage = "%(prog)s [--env ID] [--preset NAME] [--eval CHECKPOINT] [flags]"
         examples = re.findall(r"^ +python \S+( .*)", doc or "", re.MULTILINE)
         self.epilog = "\n".join(["examples:", *(f"    {self.prog}{flags}" for flags in examples)])
@@ -107,6 +110,9 @@ class Parser(FlagParser):
             metavar="CHECKPOINT",
         )
         add("--eval-episodes", help="whole episodes to play", type=positive_count, default=10)
+        add(
+            "--deterministic", help="with --eval: the best or likeliest action", action="store_true"
+        )
         add("--video", help="with --eval: write an .mp4 or a short .gif", metavar="FILE")
         add("--render", help="with --eval: play in a window", action="store_true")
 
@@ -139,8 +145,8 @@ class Parser(FlagParser):
             if given.get("resume") or given.get("init_from"):
                 self.error("--eval plays, and --resume and --init-from train: give one of them")
             return self.to_evaluate(str(agent_file(given["eval"])), given)
-        if given.get("video") or given.get("render"):
-            self.error("--video and --render need --eval CHECKPOINT")
+        if any(given.get(name) for name in ("video", "render", "deterministic")):
+            self.error("--video, --render and --deterministic need --eval CHECKPOINT")
         if given.get("resume"):
             if not given.get("run_dir"):
                 self.error("--resume needs --run-dir")

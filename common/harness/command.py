@@ -81,7 +81,7 @@ def play(args: argparse.Namespace, policy: BasePolicy, build_envs: Callable[...,
             say(f"playing {agent_file(args.eval)}, of step {checkpoint['step']}")
         if viewer and env.spaces.atari:
             env = FilmedGames(env, viewer)
-        policy.rng = np.random.default_rng(seed)
+        policy.rng, policy.deterministic = np.random.default_rng(seed), args.deterministic
         episodes = play_episodes(policy, env, args.eval_episodes, seed)
     print_scores(args.env, episodes)
 

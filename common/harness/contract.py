@@ -1,8 +1,10 @@
 """Holds an environment to Gymnasium's contract, and names whatever goes wrong in it."""
 
+import functools
 import hashlib
 import re
 import reprlib
+import time
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -88,7 +90,16 @@ class Checked(Transparent):
         self.name, self.steps, self.closed = name, 0, False
         self.space = flattenable(env.observation_space)
         self.size, self.is_box = gym.spaces.flatdim(self.space), type(self.space) is gym.spaces.Box
-        self.identity = identity_of(env)
+        self.identity, self.seconds = identity_of(env), 0.0  # spent in reset and step
+        masks = env.has_wrapper_attr("action_masks") and env.get_wrapper_attr("action_masks")
+        if callable(masks):
+            self.action_masks = functools.partial(call_env, name, masks)
+
+    def timed(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        began = time.monotonic()
+        result = call_env(self.name, method, *args, **kwargs)
+        self.seconds += time.monotonic() - began
+        return result
 
     def breach(self, problem: str) -> RunError:
         return RunError(f"the environment {self.name} breaks Gymnasium's contract: {problem}")
@@ -114,17 +125,17 @@ class Checked(Transparent):
         if seed is not None:  # which Gymnasium leaves unseeded, though environments sample them
             self.space.seed(seed)
             self.action_space.seed(seed)
-        result = call_env(self.name, self.env.reset, seed=seed)
+        result = self.timed(self.env.reset, seed=seed)
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         if not (is_pair and isinstance(result[1], dict | None)):
             raise self.breach(f"reset() must return (observation, info), not {shown(result)}")
-        return self.checked(result[0], "reset"), {}
+        return self.checked(result[0], "reset"), result[1]
 
     def step(self, action: Any) -> Any:
         self.steps += 1
         if isinstance(action, np.ndarray):
             self.check("action", action)
-        result = call_env(self.name, self.env.step, action)
+        result = self.timed(self.env.step, action)
         try:
             observation, reward, terminated, truncated, info = result
         except (ValueError, TypeError):

@@ -22,8 +22,10 @@ def is_gymnasiums(env_id: str) -> bool:
 def kwargs_from_a_file(path: str, saved: dict[str, Any], given: dict[str, Any]) -> Any:
     """The stored arguments, if they can be used without being typed again."""
     kwargs, env_id = saved["env_kwargs"], given.get("env", saved["env"])
-    if not kwargs or "env_kwargs" in given or atari_game(env_id):
+    if not kwargs or "env_kwargs" in given:
         return None
+    if atari_game(env_id):  # which takes only a few harmless ones
+        return kwargs if atari_game(saved["env"]) else None
     withheld = WITHHELD in kwargs.values()
     if withheld or not is_gymnasiums(env_id):
         advice = "Fill in their values" if withheld else "If you trust them, give them yourself"
@@ -41,7 +43,7 @@ def for_sharing(config: dict[str, Any]) -> dict[str, Any]:
         return bool(PATH.search(json.dumps(value, ensure_ascii=False)))
 
     shared = {name: None if is_path(value) else value for name, value in config.items()}
-    public = is_gymnasiums(config["env"])
+    public = is_gymnasiums(config["env"]) or atari_game(config["env"])
     kwargs = (config["env_kwargs"] or {}).items()
     kwargs = {name: x if public and not is_path(x) else WITHHELD for name, x in kwargs}
     return shared | {

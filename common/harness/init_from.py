@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from common.actions import ActionScores
 from common.errors import UsageError
 from common.harness.checkpoint import load_checkpoint, restore
 from common.harness.cli import is_another_task
@@ -24,7 +25,10 @@ FAR_OFF_ALONE = 300
 
 
 def what_it_sees(spaces: Spaces) -> str:
-    return f"{spaces.observation}" + (f" with images {spaces.images}" if spaces.images else "")
+    images = f" with images {spaces.images}" if spaces.images else ""
+    return f"{spaces.observation}{images}" + (
+        f" with a mask of {spaces.mask}" if spaces.mask else ""
+    )
 
 
 def with_new_head(
@@ -47,7 +51,7 @@ def convert_units(normalizer: Normalizer, envs: Envs) -> int:
     rng, spaces, seen = np.random.default_rng(0), envs.spaces, [envs.reset(0)]
     while len(seen) * envs.num_envs < MEASURED_STEPS or len(seen) < 30:
         if spaces.low is None:
-            action: Any = rng.integers(spaces.actions, size=envs.num_envs)
+            action: Any = ActionScores(spaces).random(seen[-1], rng)
         else:
             action = rng.uniform(-1, 1, (envs.num_envs, spaces.actions))
         seen.append(envs.step(action).observation)
@@ -108,9 +112,10 @@ class Origin:
         self.check("model", network)
         self.suggest(schedule_start=max(saved["step"] + config["schedule_start"], earliest))
         weights, fresh = saved["model"], copy.deepcopy(network.state_dict())
-        if then.actions != spaces.actions:
+        if (then.actions, list(then.dials)) != (spaces.actions, list(spaces.dials)):
             self.notes.append(
-                f"the head is new: {spaces.actions} actions in place of {then.actions}"
+                f"the head is new: {spaces.dials or spaces.actions} actions in place of "
+                f"{then.dials or then.actions}"
             )
             self.suggest(schedule_start=0)  # a policy that knows nothing has to explore
             weights, self.same_actions = with_new_head(weights, fresh, then.actions), False

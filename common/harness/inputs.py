@@ -3,33 +3,15 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
-from common.discrete_envs import images_first
-from common.spaces import Spaces, flattenable, parts_of
-
-
-def facts_of_parts(space: Any) -> list[dict[str, Any]]:
-    """An observation's parts as plain data, for a checkpoint. Empty if one has no such form."""
-    facts = []
-    for path, part in parts_of(flattenable(space)).items():
-        plain_keys = all(type(key) in (str, int) for key in path)
-        if not (plain_keys and isinstance(part, Box | MultiBinary | Discrete | MultiDiscrete)):
-            return []
-        fact: dict[str, Any] = {"path": list(path), "shape": list(map(int, part.shape or ()))}
-        if isinstance(part, Discrete | MultiDiscrete):
-            choices = part.n if isinstance(part, Discrete) else part.nvec
-            fact |= {"choices": np.ravel(choices).tolist(), "first": np.ravel(part.start).tolist()}
-        elif isinstance(part, Box):
-            is_bytes = part.dtype == np.uint8 and bool((part.high == 255).all())
-            fact["pixels"] = is_bytes and len(part.shape) > 1
-        facts.append(fact)
-    return facts
+from common.actions import MASK, flat_mask, has_legal_action
+from common.images import images_first
+from common.spaces import Spaces
 
 
 def looks_rescaled(pixels: np.ndarray) -> bool:
@@ -71,11 +53,31 @@ def flattened_part(observation: Any, fact: dict[str, Any]) -> np.ndarray:
     return one_hot
 
 
-def as_input(observation: Any, spaces: Spaces) -> np.ndarray:
+def as_mask(observation: Any, mask: Any, spaces: Spaces) -> np.ndarray:
+    """A batch of one, which is empty if the agent learned without a mask."""
+    if not spaces.mask:
+        if mask is not None:
+            raise ValueError("the policy was trained without an action_mask, and cannot obey one")
+        return np.zeros((1, 0), dtype=bool)
+    if mask is None and isinstance(observation, Mapping):
+        mask = observation.get(MASK)
+    if mask is None:
+        raise ValueError("the policy was trained with a mask: call act(observation, action_mask)")
+    try:
+        batch = flat_mask(mask, spaces)[None]
+    except ValueError as error:
+        raise ValueError(f"action_mask does not fit the policy: {error}") from None
+    if not has_legal_action(batch, spaces).all():
+        raise ValueError("action_mask leaves no legal action")
+    return batch
+
+
+def as_input(observation: Any, spaces: Spaces, action_mask: Any = None) -> np.ndarray:
     """A batch of one. The observation is as the environment gives it, or flattened."""
+    mask = as_mask(observation, action_mask, spaces)
     if spaces.atari:
         return as_frames(observation, spaces.observation)
-    facts, size, is_flat = spaces.parts, spaces.flat_size, False
+    facts, size, is_flat = spaces.parts, spaces.flat_size - spaces.mask, False
     with contextlib.suppress(ValueError):  # a tuple of parts with different shapes
         is_flat = np.squeeze(observation).shape == (size,)
     if is_flat and len(facts) == 1 and not facts[0]["path"] and "choices" not in facts[0]:
@@ -88,4 +90,5 @@ def as_input(observation: Any, spaces: Spaces) -> np.ndarray:
             f"the policy takes {size} numbers, not {batch.size}. As in training, apply "
             "gymnasium.spaces.flatten, and remove velocities if they were hidden"
         )
+    batch = np.concatenate([batch, mask], axis=1)
     return images_first(torch.from_numpy(batch), spaces).numpy() if spaces.images else batch

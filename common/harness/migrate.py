@@ -27,15 +27,20 @@ FORMAT_1_IMPLIED: dict[str, dict[str, Any]] = {
     "any": {"init_from": None, "schedule_start": 0, "return_scaling": "largest",
             "whole_images": False, "variance_floor": 1e-30},
     "ddqn_atari": {"normalize": True, "image_layout": "auto", "lr_halved_at": 0,
-                   "target_tau": 0.0, "beta2": 0.999},
+                   "target_tau": 0.0, "beta2": 0.999,
+                   "hidden_size": 128, "action_masks": False, "parallel_envs": False},
     "a2c_atari": {"normalize": True, "image_layout": "auto", "lr_halved_at": 0,
-                  "entropy_halved_at": 0, "entropy_decay_over": 0, "entropy_floor": 0.05},
+                  "entropy_halved_at": 0, "entropy_decay_over": 0, "entropy_floor": 0.05,
+                  "hidden_size": 128, "action_masks": False, "parallel_envs": False},
     "a3c_discrete": {"normalize": False, "image_layout": "flat", "lr_halved_at": 0,
-                     "entropy_halved_at": 0, "beta1": 0.9},
+                     "entropy_halved_at": 0, "beta1": 0.9,
+                     "hidden_size": 128, "action_masks": False},
     "a3c_continuous": {"critic_loss_coefficient": 0.5, "variance_bias": 0.0, "action_penalty": 0.0,
                        "beta1": 0.9, "optimizer_eps": 1e-8,
+                       "hidden_size": 200, "image_layout": "flat",
                        "return_scaling": "deviation", "variance_floor": 1e-8},
-    "rdpg": {"normalize": False, "critic_warmup": 0, "return_scaling": "none"},
+    "rdpg": {"normalize": False, "critic_warmup": 0, "return_scaling": "none",
+             "pink_noise": False, "hidden_size": 64, "image_layout": "flat"},
 }
 FORMAT_1_NAMES = {
     "ddqn_atari": {"burnin": "warmup"},
@@ -63,7 +68,7 @@ def settings_from_format_1(script: str, saved: dict[str, Any]) -> dict[str, Any]
     config |= {names.get(name, name): value for name, value in saved.items() if name != "save"}
     config["lr_ramp"] = 200 if config["init_from"] else 0
     if "env" in config and atari_game(config["env"]):  # these have no bearing there
-        config |= OF_A_RELEASE
+        config |= OF_A_RELEASE | {"action_masks": True, "env_kwargs": None}
         config["return_scaling"] = "optimistic" if script == "ddqn_atari" else "centred"
     if "critic_warmup" in config and not config["init_from"]:
         config["critic_warmup"] = 0  # it had no effect
@@ -71,7 +76,7 @@ def settings_from_format_1(script: str, saved: dict[str, Any]) -> dict[str, Any]
         alpha = config.pop("alpha")  # RMSprop used it, whatever beta2 said
         config["beta2"] = alpha if config.get("optimizer") == "rmsprop" else config["beta2"]
     if (
-        "image_layout" in config
+        "action_masks" in config
         and config.get("preset") == "fast"
         and not atari_game(config["env"])
     ):

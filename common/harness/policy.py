@@ -30,7 +30,10 @@ class BasePolicy:
     A script supplies `choose`, and `reset` if its agent has a memory.
     """
 
-    def __init__(self, network: Any, spaces: Spaces, seed: int | None = None) -> None:
+    def __init__(
+        self, network: Any, spaces: Spaces, seed: int | None = None, deterministic: bool = False
+    ) -> None:
+        self.deterministic = deterministic
         self.network, self.spaces, self.rng = network, spaces, np.random.default_rng(seed)
         self.reset()
 
@@ -42,13 +45,14 @@ class BasePolicy:
         make: MakeNetwork,
         outputs_on: OutputsOn,
         seed: int | None = None,
+        deterministic: bool = False,
     ) -> Self:
         checkpoint = load_checkpoint(agent_file(path), script)
         spaces = Spaces(**checkpoint["spaces"])
         network = make(spaces, argparse.Namespace(**checkpoint["config"]))
         place_on("cpu", network)
         restore(network, checkpoint, "model", outputs_on)
-        return cls(network, spaces, seed)
+        return cls(network, spaces, seed, deterministic)
 
     def reset(self) -> None:
         """Forget the episode so far."""
@@ -57,9 +61,10 @@ class BasePolicy:
         """A batch of one observation to its action, both as a batch of environments has them."""
         raise NotImplementedError
 
-    def act(self, observation: Any) -> Any:
+    def act(self, observation: Any, action_mask: Any = None) -> Any:
         """An observation to an action, both as the environment itself has them."""
-        actions = self.spaces.env_actions(self.choose(as_input(observation, self.spaces)))
+        seen = as_input(observation, self.spaces, action_mask)
+        actions = self.spaces.env_actions(self.choose(seen))
         return actions[0] if isinstance(actions, list) else actions[0, ...]  # an array even if 0-d
 
 

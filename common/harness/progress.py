@@ -6,6 +6,7 @@ import io
 import math
 import sys
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from common.harness.folder import Table
 
 RETURN_COLUMNS = ["return_mean", "return_median", "return_min", "return_max"]
 PROGRESS_COLUMNS = ["step", "seconds", "steps_per_second", "episodes", *RETURN_COLUMNS]
+MOST_INFO_KEYS = 50
 
 
 class Progress:
@@ -30,6 +32,7 @@ class Progress:
         self.args, self.table = args, table
         self.step, self.seconds = step, seconds  # at the last report
         self.logged: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])  # sum and count
+        self.info_names = {name for name in table.columns if name.startswith("info/")}
         self.warned = False
         self.board: Any = None
         if args.tensorboard:
@@ -58,6 +61,14 @@ class Progress:
                 )
             self.logged[name][0] += value
             self.logged[name][1] += 1
+
+    def log_info(self, info: Mapping[str, float]) -> None:
+        """The numbers of an episode's last step. Keys that are new each time would never end."""
+        for key, value in info.items():
+            name = f"info/{'_'.join(key.split())}"
+            if name in self.info_names or len(self.info_names) < MOST_INFO_KEYS:
+                self.info_names.add(name)
+                self.log({name: value}, self.step)
 
     def report(
         self, step: int, seconds: float, counters: dict[str, int], recent: list[float]

@@ -29,7 +29,6 @@ from common.harness.folder import (
     write_config,
 )
 from common.harness.init_from import Origin
-from common.harness.inputs import facts_of_parts
 from common.harness.memory import check_fits, memory_bytes
 from common.harness.policy import BasePolicy, play_episodes
 from common.harness.progress import PROGRESS_COLUMNS, Progress, draw_curve
@@ -37,8 +36,9 @@ from common.harness.replay_file import load_replay, save_replay
 from common.harness.saver import Saver
 from common.harness.signals import StopFlag, stop_with_the_sweep
 from common.harness.task import Task, seed_global_generators
-from common.ids import atari_game
+from common.harness.verdict import verdict
 from common.probe import OutputsOn
+from common.settings import on_atari
 from common.step import Envs, Episode, Report, seed_for
 
 RECENT_EPISODES = 20
@@ -110,7 +110,7 @@ class Run(Task):
         """Refuse `sizes` that multiply up to an update of more `samples` than the RAM can hold."""
         flags = " ".join(f"--{name.replace('_', '-')} {vars(self.args)[name]}" for name in sizes)
         self.update_size = f"an update with {flags}", samples, state_size
-        self.check_update_of(80 * 80 if atari_game(self.args.env) else 0)  # games are slow to load
+        self.check_update_of(80 * 80 if on_atari(self.args) else 0)  # games are slow to load
 
     def check_update_of(self, observed: int) -> None:
         what, samples, state_size = self.update_size
@@ -137,8 +137,6 @@ class Run(Task):
         (_, model), *others = agent._asdict().items()
         parts = {"model": model} | {name: part for name, part in others if part is not model}
         spaces, self.model, self.replay = envs.spaces, model, replay
-        if self.maker.made and self.maker.made[0].size == spaces.flat_size:  # for load_policy
-            spaces = spaces._replace(parts=facts_of_parts(self.maker.made[0].space))
         self.check_update_of(math.prod(spaces.observation))
         self.saver = Saver(self.folder, self.args, spaces, parts, self.outputs_on)
         self.choice = self.saver.choice
@@ -154,6 +152,7 @@ class Run(Task):
             self.advance(report.steps, report.episodes)
             yield report
             self.report_and_save(report_every)
+            self.maker.note_if_slow()
 
     @contextlib.contextmanager
     def open(self, envs: Envs) -> Iterator[None]:
@@ -192,6 +191,8 @@ class Run(Task):
         if self.step and self.replay is not None:
             save_replay(self.folder / "replay.pt", self.replay, [self.step, self.episodes])
         self.draw()
+        if as_planned and self.step:
+            say(verdict(self.folder, self.episodes, self.saver.spaces))
         named = f"the best agent is {self.name / 'best.pt'}: {self.choice.best}"
         best = [named] if self.step else []
         resume = [] if self.complete else [f"resume with: {resume_command(self.args, self.name)}"]
@@ -253,7 +254,8 @@ class Run(Task):
     def advance(self, steps: int, episodes: Sequence[Episode]) -> None:
         """Count steps that were taken, and the episodes that ended in them."""
         self.previous_step, self.step = self.step, self.step + steps
-        for score, length, _ in episodes:
+        for score, length, _, info in episodes:
+            self.progress.log_info(info)
             self.monitor.append({"r": score, "l": length, "t": self.seconds, "step": self.step})
             self.recent.append(score)
             self.episodes += 1

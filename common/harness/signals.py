@@ -5,13 +5,10 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from multiprocessing import resource_tracker
 
 from common.harness.exits import Terminated
+from common.processes import STOP_SIGNALS
 
-STOP_SIGNALS = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
-]
 IN_A_SWEEP = "RL_SCRIPTS_IN_A_SWEEP"
 PATIENCE_SECONDS = 6  # after this, the loop is taken to be stuck in the environment
 
@@ -84,25 +81,6 @@ class StopFlag:
             yield
         finally:
             self.armed = False
-
-
-@contextlib.contextmanager
-def signals_blocked() -> Iterator[None]:
-    """Processes started within this inherit blocked signals, so Ctrl-C cannot hit their imports."""
-    with contextlib.ExitStack() as stack:
-        if hasattr(signal, "pthread_sigmask"):
-            resource_tracker.ensure_running()  # starting it later would unblock them
-            before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
-        yield
-
-
-def leave_signals_to_parent() -> None:
-    """For a worker: a signal to the whole process group is the parent's to act on."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)
-    if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def stop_with_the_sweep() -> None:

@@ -5,6 +5,7 @@ import contextlib
 import os
 import random
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any, Protocol, Self, TypeVar
 
@@ -17,9 +18,13 @@ from common.errors import UsageError, WrongTask
 from common.harness.advice import PORT_TO_GYMNASIUM, make_by_id, refuse_actions
 from common.harness.contract import Checked
 from common.harness.exits import describe, say
+from common.harness.registry import Registered
 from common.harness.watchdog import watched, watching_for_silence
-from common.ids import atari_game
+from common.settings import on_atari
 from common.spaces import flattenable
+
+SLOW_STEP = 3e-4  # seconds. A quicker step gains nothing from a process of its own
+SECONDS_TO_JUDGE = 3
 
 
 class Closable(Protocol):
@@ -76,6 +81,27 @@ class CheckedMaker:
         self.args, self.make = args, unchecked_maker(args, make_env, **more)
         self.made: list[Checked] = []
         self.others_exist = False  # set in a worker, which cannot see the other processes' copies
+        self.make_env, self.noted = make_env, False
+        self.began: tuple[float, float] | None = None  # the time, and the time spent waiting
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return maker_in_a_child, (self.args, self.make_env, Registered(self.args.env))
+
+    def note_if_slow(self) -> None:
+        """Say once what would help, if most of the time goes to the environments."""
+        now = time.monotonic()
+        if self.noted or (self.began and now < self.began[0] + SECONDS_TO_JUDGE):
+            return
+        waited, steps = sum(env.seconds for env in self.made), sum(env.steps for env in self.made)
+        before, self.began = self.began, (now, waited)
+        share = (waited - before[1]) / (now - before[0]) if before else 0
+        if share <= 0.5 or waited < SLOW_STEP * steps:
+            return
+        note, self.noted = f"note: {share:.0%} of the time goes to the environment.", True
+        if "processes" in self.args:
+            say(f"{note} More --processes, each with fewer --num-envs, step its copies at once")
+        elif not vars(self.args).get("parallel_envs", True) and self.args.num_envs > 1:
+            say(f"{note} --parallel-envs steps its copies at once")
 
     def __call__(self) -> gym.Env:
         still_open = [env.unwrapped for env in self.made if not env.closed]
@@ -95,6 +121,13 @@ class CheckedMaker:
         return self.made[-1]
 
 
+def maker_in_a_child(args: argparse.Namespace, make_env: Any, specs: Registered) -> CheckedMaker:
+    specs.register()
+    maker = CheckedMaker(args, make_env)
+    maker.others_exist = args.num_envs > 1 or args.eval_every > 0
+    return maker
+
+
 @contextlib.contextmanager
 def advice_on_wrong_task(env_id: str, make_env: MakeEnv) -> Iterator[None]:
     """The core says only that a task will not do. This says why, and what would."""
@@ -111,7 +144,7 @@ class Task(contextlib.ExitStack):
     def __init__(self, args: argparse.Namespace, make_env: Any = None) -> None:
         super().__init__()
         self.args, self.maker = args, CheckedMaker(args, make_env)
-        self.make_env = None if atari_game(args.env) else self.maker  # Atari has its emulator
+        self.make_env = None if on_atari(args) else self.maker  # Atari has its emulator
         self.home = os.getcwd()  # an environment may change it
         self.explained = False  # whether the user has been told what an interruption left
 

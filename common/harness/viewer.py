@@ -134,7 +134,8 @@ def print_scores(env_id: str, episodes: list[Episode]) -> None:
     if not all(map(math.isfinite, returns)):  # JSON has no way to say so
         raise NotFiniteError(f"NaN or infinity in the returns of {env_id}: {returns}")
     summary = {"mean": float(np.mean(returns)), "std": statistics.pstdev(returns)}
-    print(
-        json.dumps({"env": env_id, "episodes": len(returns), **summary, "returns": returns}),
-        flush=True,
-    )
+    result = {"env": env_id, "episodes": len(returns), **summary, "returns": returns}
+    for key in dict.fromkeys(key for episode in episodes for key in episode.info):
+        values = [episode.info[key] for episode in episodes if key in episode.info]
+        result[f"info/{key}"] = statistics.fmean(values)
+    print(json.dumps(result), flush=True)

@@ -4,39 +4,28 @@ import contextlib
 import math
 import multiprocessing
 import multiprocessing.connection
-import os
-import pickle
-import threading
 import time
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import gymnasium as gym
 import torch.multiprocessing
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from common.errors import RunError, UsageError
-from common.harness.advice import users_imports
 from common.harness.exits import describe, say
 from common.harness.memory import check_fits
+from common.harness.registry import Registered
 from common.harness.run import Run
-from common.harness.signals import leave_signals_to_parent, signals_blocked
 from common.harness.task import CheckedMaker, seed_global_generators
 from common.harness.watchdog import SILENCE_SECONDS
-from common.ids import atari_game
 from common.machine import tune_process
+from common.processes import cause_of_death, follow_parent, signals_blocked
+from common.settings import on_atari
 from common.step import Report, seed_for
 
 WORKER_BYTES = 200e6  # less than any worker takes
 GRACE_SECONDS = 3  # for a worker to finish its rollout once the run is interrupted
 LAST_ROLLOUT_SECONDS = 10  # likewise once it is complete, or thrice the slowest rollout if longer
-
-
-def die_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
 
 
 class Worker:
@@ -51,24 +40,23 @@ class Worker:
         maker = CheckedMaker(self.args, self.make_env.fn)
         maker.others_exist = self.args.processes > 1 or self.args.eval_every > 0
         agent = agent._replace(optimizer=agent.optimizer.for_worker(self.rank))
-        envs = build_envs(self.args, None if atari_game(self.args.env) else maker)
+        envs = build_envs(self.args, None if on_atari(self.args) else maker)
         with contextlib.closing(envs):
             step = torch.tensor(self.step)  # kept at the count over all workers
             for report in learn(self.args, envs, agent, self.seed, step):
+                if self.rank == 0:
+                    maker.note_if_slow()
                 self.pipe.send(report)
                 total, running = self.pipe.recv()  # it waits while the parent saves or evaluates
                 step.fill_(total)
                 if not running:
                     return
 
-    def main(self, specs: "Registered", *job: Any) -> None:
-        leave_signals_to_parent()
-        threading.Thread(target=die_with_parent, daemon=True).start()
+    def main(self, specs: Registered, *job: Any) -> None:
+        follow_parent()
         tune_process(threads=1)
         try:
-            # Importing the environment's module may register an id that came with `specs`.
-            warnings.filterwarnings("ignore", ".*Overriding environment")
-            gym.registry.update(specs.unpacked())
+            specs.register()
             seed_global_generators(self.seed)
             self.work(*job)
         except (Exception, SystemExit) as error:
@@ -76,25 +64,6 @@ class Worker:
             known = isinstance(error, RunError)
             with contextlib.suppress(OSError):  # the parent may be gone
                 self.pipe.send(error if known else RunError(f"worker {self.rank}: {cause}"))
-
-
-class Registered:
-    """The ids that this process knows, which a fresh one may not. Any that cannot go is left."""
-
-    def __init__(self, env_id: str) -> None:
-        self.packed, self.names_module = {}, ":" in env_id
-        for name, spec in gym.registry.items():
-            if "ale_py" not in str(spec.entry_point):
-                with contextlib.suppress(Exception):
-                    self.packed[name] = CloudpickleWrapper(spec).__getstate__()  # type: ignore[arg-type]
-
-    def unpacked(self) -> dict[str, Any]:
-        specs = {}
-        with users_imports() if self.names_module else contextlib.nullcontext():
-            for name, data in self.packed.items():
-                with contextlib.suppress(Exception):
-                    specs[name] = pickle.loads(data)  # which imports the module of its class
-        return specs
 
 
 def check_workers(run: Run, make_env: Any) -> None:
@@ -177,10 +146,7 @@ class Workers(contextlib.AbstractContextManager["Workers"]):
             message: Report | RunError = pipe.recv()
         except (EOFError, OSError):
             process = self.processes[pipe]
-            process.join(1)
-            code = process.exitcode or 0
-            cause = f"killed by signal {-code}" if code < 0 else f"exit code {code}"
-            raise RunError(f"{process.name} died ({cause})") from None
+            raise RunError(f"{process.name} died ({cause_of_death(process)})") from None
         if isinstance(message, RunError):
             raise message
         return message

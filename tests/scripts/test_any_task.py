@@ -28,7 +28,7 @@ from toy_envs import Counter, Mission, Showing
 
 import ddqn_atari
 import rdpg
-from common.discrete_envs import DiscreteBatch
+from common.envs import DiscreteBatch
 from common.normalizer import Normalizer
 from common.spaces import Spaces
 from common.step import Step

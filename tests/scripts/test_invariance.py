@@ -12,8 +12,9 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 from toy_envs import Showing
 
-from common.discrete_envs import DiscreteBatch, images_first
 from common.encoder import Convolutions
+from common.envs import DiscreteBatch
+from common.images import images_first
 from common.normalizer import Normalizer
 from common.spaces import Spaces
 

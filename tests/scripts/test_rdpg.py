@@ -208,6 +208,17 @@ def test_noise_is_correlated_and_pulled_back_to_zero():
     assert walk[-1].std() == pytest.approx(0.2 / (1 - 0.85**2) ** 0.5, rel=0.05)
 
 
+def test_pink_noise_has_unit_variance_and_power_that_falls_as_one_over_the_frequency():
+    rng, walks, sums = np.random.default_rng(0), np.zeros((4, 200)), []
+    for _ in range(1500):
+        walks = rdpg.pink_noise(walks, 0.7, rng)
+        sums.append(walks.sum(axis=0))
+    noise = np.array(sums[-1024:])
+    power = np.square(abs(np.fft.rfft(noise, axis=0))).mean(axis=1)
+    slope = np.log(power[128] / power[4]) / np.log(128 / 4)  # white is 0, and a random walk -2
+    assert noise.var() == pytest.approx(1, abs=0.05) and slope == pytest.approx(-1, abs=0.15)
+
+
 def test_noise_fades_after_the_warm_up():
     assert [rdpg.noise_scale_at(step, 10, 100, 0.2) for step in (0, 60, 999)] == [1, 0.5, 0.2]
 
@@ -221,7 +232,10 @@ def test_the_actor_waits_for_the_critic_and_then_follows_it_warily():
 
 def test_noise_and_memory_restart_with_each_episode(monkeypatch):
     monkeypatch.setattr(rdpg, "ornstein_uhlenbeck", lambda noise, *_: noise + 0.1)
-    env, flags = Counter(), "--warmup 0 --train-every 999 --noise-floor 1 --total-steps 6"
+    env, flags = (
+        Counter(),
+        "--no-pink-noise --warmup 0 --train-every 999 --noise-floor 1 --total-steps 6",
+    )
     rdpg.train(rdpg.parse_args(tiny("rdpg", *flags.split(), "--no-normalize")), lambda: env)
     assert np.array_equal(env.received[:3], env.received[3:])
     assert not np.array_equal(env.received[0], env.received[1])

@@ -20,6 +20,8 @@ def counted(reports: Iterator[Report], step: Tensor) -> Iterator[Report]:
 
 def train(args: argparse.Namespace) -> None:
     seed, step = seed_for(args.seed, "training", 0), torch.tensor(0)
+    if "buffer_size" in args:  # no larger than the run can fill
+        args.buffer_size = min(args.buffer_size, max(args.total_steps, args.warmup, 1_000))
     with closing(build_envs(args)) as envs:
         print(envs.description)
         agent = build_agent(args, envs, seed)

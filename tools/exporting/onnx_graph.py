@@ -3,7 +3,9 @@
 import contextlib
 import importlib.util
 import io
+import json
 import logging
+import math
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -13,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common.discrete_envs import images_first
 from common.errors import RunError, UsageError
 from common.harness.checkpoint import load_checkpoint
 from common.harness.policy import BasePolicy
+from common.images import images_first
 from common.spaces import Spaces
 from tools.bundling.source import ROOT
 from tools.loading.scripts import load_script
@@ -26,7 +28,9 @@ SURE_TORCH = "2.13"  # some earlier exporters fix the batch's size, or fail on a
 
 
 def discrete(scores: Tensor, spaces: Spaces) -> Tensor:
-    return scores.argmax(dim=1) + spaces.start
+    """The best action, as the environment takes it."""
+    actions = torch.tensor(spaces.env_actions(np.arange(spaces.actions))).long()
+    return actions[scores.argmax(dim=1)]
 
 
 def continuous(action: Tensor, spaces: Spaces) -> Tensor:
@@ -94,7 +98,9 @@ class Graph(nn.Module):
     def forward(self, *inputs: Tensor) -> Outputs:
         observation, *state = inputs
         if not self.spaces.atari:
-            observation = observation.reshape(-1, self.spaces.flat_size).float()
+            observation = observation.reshape(-1, self.spaces.flat_size - self.spaces.mask).float()
+        if self.spaces.mask:
+            observation = torch.cat([observation, state.pop().float()], dim=1)
         if self.spaces.images:
             observation = images_first(observation, self.spaces).float()
         return self.step(self.network, self.spaces, observation, *state)
@@ -106,8 +112,21 @@ def example_observations(spaces: Spaces) -> Tensor:
         return torch.zeros(2, *spaces.observation, dtype=torch.uint8)
     part, *others = spaces.parts or [{"choices": []}]
     if others or "choices" in part:
-        return torch.zeros(2, spaces.flat_size)
+        return torch.zeros(2, spaces.flat_size - spaces.mask)
     return torch.zeros(2, *part["shape"], dtype=torch.uint8 if part.get("pixels") else None)
+
+
+def input_parts(spaces: Spaces) -> list[dict[str, Any]]:
+    """How to build the observation: each part, and the columns that it takes once flattened."""
+    parts, start = [], 0
+    for fact in spaces.parts:
+        size = sum(fact["choices"]) if "choices" in fact else math.prod(fact["shape"])
+        one_hot = {"one_hot": fact["choices"], "first": fact["first"]} if "choices" in fact else {}
+        parts.append(
+            {"path": fact["path"], "shape": fact["shape"], "start": start, "size": size, **one_hot}
+        )
+        start += size
+    return parts
 
 
 def traced(graph: Graph, inputs: dict[str, Tensor]) -> Any:
@@ -149,6 +168,8 @@ def as_onnx(path: Path, edited: Path | None) -> bytes:
     inputs = {"observation": example_observations(spaces)}
     if state_size(network, spaces):
         inputs["state"] = torch.zeros(2, state_size(network, spaces))
+    if spaces.mask:
+        inputs["action_mask"] = torch.ones(2, spaces.mask, dtype=torch.bool)
     try:
         model = traced(graph, inputs)
     except Exception as error:
@@ -159,4 +180,6 @@ def as_onnx(path: Path, edited: Path | None) -> bytes:
         ) from error
     for node in model.graph.node:  # each has a stack trace, with paths of this machine
         del node.metadata_props[:]
+    if spaces.parts:
+        model.metadata_props.add(key="observation_parts", value=json.dumps(input_parts(spaces)))
     return bytes(model.SerializeToString())

@@ -14,6 +14,7 @@ from tools.plotting.logs import Log
 INCIDENTAL = {"seed", "env", "script", "run_dir", "resume", "versions", "device", "tensorboard"}
 INCIDENTAL |= {"total_steps", "max_minutes", "target_return", "save_every", "save_freq"}
 INCIDENTAL |= {"print_freq", "eval_every", "eval_episodes", "file", "format"}
+INCIDENTAL |= {"parallel_envs", "deterministic"}
 Groups = dict[str, dict[str, list[Log]]]  # by task, then by label
 
 
