@@ -60,7 +60,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "general": {  # any task but Atari
         "num_steps": 8, "entropy_loss_coefficient": 0.04, "entropy_halved_at": 30_000,
-        "optimizer": "adam", "lr": 2e-3, "lr_halved_at": 300_000, "total_steps": 1_500_000,
+        "optimizer": "adam", "lr": 1e-3, "lr_halved_at": 300_000, "total_steps": 1_500_000,
+        "critic_loss_coefficient": 0.1,  # so that the critic leaves the shared layers to the actor
         "optimizer_eps": 5e-4,  # so that steps shrink once the task is solved
     },
 }

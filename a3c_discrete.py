@@ -58,8 +58,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 PRESETS["general"] = PRESETS["fast"] | {  # any task but Atari
-    "entropy_loss_coefficient": 0.04, "entropy_halved_at": 30_000,
-    "lr": 2e-3, "lr_halved_at": 300_000, "total_steps": 1_500_000,
+    "critic_loss_coefficient": 0.2, "entropy_loss_coefficient": 0.04, "entropy_halved_at": 30_000,
+    "lr_halved_at": 300_000, "total_steps": 1_500_000,
 }
 
 

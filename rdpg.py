@@ -56,7 +56,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "critic_lr": 1e-3, "actor_lr": 1e-4, "anneal_lr": False, "total_steps": 1_000_000,
         "batch_size": 64, "trajectory_length": 5, "context_steps": 0, "train_every": 5,
         "warmup": 10_000, "pink_noise": False, "ou_theta": 0.15, "ou_sigma": 0.2,
-        "noise_floor": 0.0,
+        "noise_decay_over": 50_000, "noise_floor": 0.0,
     },
 }
 
@@ -89,9 +89,9 @@ def add_flags(parser: FlagParser) -> None:
     add("--warmup", type=count, default=1_000, help="random steps before any update")
     add("--pink-noise", action=switch, default=True, help="add slower walks; in the warm-up too")
     add("--ou-theta", type=fraction, default=0.7, help="Ornstein-Uhlenbeck mean reversion")
-    add("--ou-sigma", type=non_negative, default=0.3, help="its scale, for actions in -1..1")
-    add("--noise-decay-over", type=positive_count, default=50_000, help="steps of a linear decay")
-    add("--noise-floor", type=fraction, default=0.3, help="the noise's least scale")
+    add("--ou-sigma", type=non_negative, default=1.0, help="its scale, for actions in -1..1")
+    add("--noise-decay-over", type=positive_count, default=7_000, help="steps of a linear decay")
+    add("--noise-floor", type=fraction, default=0.2, help="the noise's least scale")
     add_device_flag(parser)
 # fmt: on
 
@@ -297,7 +297,7 @@ def learn(
     while True:
         if new_episode:
             state: State = None
-            action = np.zeros((1, envs.spaces.actions), dtype=np.float32)
+            action: np.ndarray = np.zeros((1, envs.spaces.actions), dtype=np.float32)
             walks = np.zeros((4 if args.pink_noise else 1, envs.spaces.actions))
         # The actor is told the last action that was really taken, noise and all.
         mu, state = greedy_action(agent.actor, observation, action, state)
@@ -338,6 +338,8 @@ def build_envs(
 def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
     if max(args.warmup, args.context_steps + 1) > args.buffer_size:
         raise UsageError("--warmup and --context-steps must fit in --buffer-size")
+    if args.pink_noise and not args.ou_theta:
+        raise UsageError("with --ou-theta 0 pink noise never moves. Add --no-pink-noise")
     if not envs.spaces.bounded.all():  # tanh has to span them
         raise UsageError(f"{args.env} has unbounded actions. Bound them, or use a3c_continuous.py")
     tune_process(envs.threads)

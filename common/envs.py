@@ -5,6 +5,7 @@ import functools
 import json
 import random
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import gymnasium as gym
@@ -55,25 +56,28 @@ class FlatEnv:
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, Any]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        flat = self.flat(observation, info, bool(terminated))
+        flat = self.flat(observation, info, bool(terminated or truncated))
         return flat, np.asarray(reward).item(), bool(terminated), bool(truncated), info
 
-    def flat(self, observation: Any, info: Any, terminal: bool = False) -> np.ndarray:
+    def flat(self, observation: Any, info: Any, is_last: bool = False) -> np.ndarray:
         is_box = isinstance(self.space, Box)
         flat = observation if is_box else gym.spaces.flatten(self.space, observation)
         flat = np.asarray(flat, dtype=np.float32).reshape(-1)
         if self.mask_source == "" and isinstance(info, Mapping) and info.get(MASK) is not None:
-            raise RunError(
-                f"{self.name} gives {IN_INFO}, but its first reset() did not. {IGNORE_IT}"
-            )
+            raise RunError(f"{self.name} gives {IN_INFO}, but its first reset did not. {IGNORE_IT}")
         if not self.mask_source:
             return flat
-        mask = None if terminal else mask_from(self.mask_source, self.env, observation, info)
+        mask = np.zeros(self.spaces.mask)
+        with suppress(Exception) if is_last else nullcontext():  # a last state need not have one
+            if (given := mask_from(self.mask_source, self.env, observation, info)) is not None:
+                mask = self.read(given)
+        return np.concatenate([flat, mask], dtype=np.float32)
+
+    def read(self, mask: Any) -> np.ndarray:
         try:
-            mask = np.zeros(self.spaces.mask) if mask is None else flat_mask(mask, self.spaces)
+            return flat_mask(mask, self.spaces)
         except ValueError as error:
             raise RunError(f"{self.mask_source} of {self.name} does not fit: {error}") from None
-        return np.concatenate([flat, mask], dtype=np.float32)
 
 
 class GymBatch:

@@ -5,10 +5,12 @@ import re
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from common.errors import UsageError, WrongTask
 
 ATARI_ID = re.compile(r"(?:ale_py:)?(?:ALE/)?(\w+?)(?:NoFrameskip|Deterministic)?(-v[045])?", re.I)
+ONE_GAME = "ale_py:AtariEnv"
 TWO_PLAYER_ROMS = {"combat", "joust", "maze_craze", "warlords"}  # loading one ends the process
 
 
@@ -43,13 +45,12 @@ def game_options(env_id: str, env_kwargs: Any) -> dict[str, Any]:
     for name, value in options.items():
         allowed: Any = {"full_action_space": [False, True], "obs_type": ["ram"]}.get(name)
         if name in ("mode", "difficulty"):
-            from ale_py import AtariEnv
-
-            console = AtariEnv(str((atari_game(env_id) or [""])[0])).ale
+            rom, _ = atari_game(env_id) or ("", 0)
+            game: Any = load_env_creator(ONE_GAME)(game=rom)
             allowed = (
-                console.getAvailableModes()
+                game.ale.getAvailableModes()
                 if name == "mode"
-                else console.getAvailableDifficulties()
+                else game.ale.getAvailableDifficulties()
             )
         if allowed is None:
             raise UsageError(
@@ -70,7 +71,5 @@ def make_ram_game(env_id: str, **kwargs: Any) -> gym.Env:
     ours = "max_episode_steps", "disable_env_checker", "render_mode"
     game_options(env_id, {name: x for name, x in kwargs.items() if name not in ours})
     rules = {"game": game[0], "repeat_action_probability": game[1], "frameskip": 4}
-    spec = gym.envs.registration.EnvSpec(
-        game[0], "ale_py:AtariEnv", kwargs=rules, max_episode_steps=27_000
-    )
+    spec = EnvSpec(game[0], ONE_GAME, kwargs=rules, max_episode_steps=27_000)
     return gym.make(spec, **kwargs)

@@ -38,7 +38,8 @@ def images_first(observations: Tensor, spaces: Spaces) -> Tensor:
         end = start + math.prod(axes)
         image = observations[:, start:end].unflatten(1, axes).permute(0, 1, 4, 2, 3).flatten(1, 2)
         factors = [math.ceil(side / LARGEST_SIDE) for side in axes[1:3]]
-        image = torch.nn.functional.avg_pool2d(image, factors, ceil_mode=True)
+        if max(factors) > 1:
+            image = torch.nn.functional.avg_pool2d(image, factors, ceil_mode=True)
         images.append(image[:, :, :height, :width].permute(0, 2, 3, 1).flatten(1))
     joined = torch.cat([*images, *rest, observations[:, end:]], dim=1)
     return (

@@ -24,9 +24,10 @@ class RunningMoments(nn.Module):
     def update(self, samples: Tensor) -> None:  # (samples, *shape)
         """Merge a batch in. There is no lock: a race between workers adds an error that fades."""
         share = len(samples) / int(self.count.add_(len(samples)))
-        delta = samples.mean(dim=0) - self.mean
+        mean = samples.mean(dim=0)
+        delta, variance = mean - self.mean, (samples - mean).square_().mean(dim=0)  # .var is slow
         self.mean.add_(share * delta)
-        self.variance.lerp_(samples.var(dim=0, correction=0) + (1 - share) * delta.square(), share)
+        self.variance.lerp_(variance + (1 - share) * delta.square(), share)
 
 
 class Normalizer(RunningMoments):
@@ -49,8 +50,8 @@ class Normalizer(RunningMoments):
         """Nothing is measured before training."""
 
     def forward(self, observation: Tensor) -> Tensor:
-        observation = observation.to(self.mean.device)
-        return ((observation - self.mean) / self.spread).clamp(-self.limit, self.limit)
+        copy = observation.to(self.mean, copy=True)  # one, since a batch of images is large
+        return copy.sub_(self.mean).div_(self.spread).clamp_(-self.limit, self.limit)
 
     def see(self, step: Step) -> None:
         if not self.enabled:

@@ -3,10 +3,13 @@
 import argparse
 import contextlib
 import functools
+import math
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import random
+import signal
 import sys
 import time
 import traceback
@@ -28,6 +31,7 @@ from common.settings import OFF_ATARI, FlagParser, off_atari
 from common.step import numbers_in, seed_for
 
 CLOSING_SECONDS = 2  # for the copies to close, once one has failed or is stuck
+INTERRUPT = getattr(signal, "SIGUSR1", None)  # gets a copy out of its step. Windows has none
 
 
 def add_parallel_flag(parser: FlagParser) -> None:
@@ -62,8 +66,12 @@ class Remote(gym.Env):
         self.make, self.seed, self.is_first = make, seed, is_first
         self.flat: Any = None
 
-    def open(self) -> None:
+    def open(self, variables: dict[str, str]) -> None:
         follow_parent()
+        if INTERRUPT:
+            signal.signal(INTERRUPT, signal.default_int_handler)
+        os.environ.clear()  # a fork server has those of the time when it started
+        os.environ.update(variables)
         torch.set_num_threads(1)
         seed_generators(self.seed)
         with plain_errors():
@@ -90,6 +98,17 @@ class Remote(gym.Env):
             print(f"warning: {error}", file=sys.stderr)
 
 
+def still_open(pipes: list[Any], seconds: float) -> list[Any]:
+    """Throw away what these say until their processes end. Returns those that outlast the wait."""
+    deadline, left = time.monotonic() + seconds, []
+    for pipe in pipes:
+        with contextlib.suppress(EOFError, OSError):
+            while pipe.poll(min(max(deadline - time.monotonic(), 0), 1e6)):
+                pipe.recv_bytes()
+            left.append(pipe)
+    return left
+
+
 class ParallelBatch(DiscreteBatch):
     def __init__(self, args: argparse.Namespace, *rest: Any) -> None:
         self.home, self.seed = os.getcwd(), args.seed  # an environment may change the first
@@ -109,6 +128,7 @@ class ParallelBatch(DiscreteBatch):
         start = "forkserver" if sys.platform == "linux" else "spawn"
         if start == "forkserver":
             multiprocessing.set_forkserver_preload(["torch", "gymnasium"])
+            multiprocessing.forkserver.ensure_running()  # with no signal blocked, as it is shared
         self.vector, self.idle = AsyncVectorEnv.__new__(AsyncVectorEnv), False
         try:
             with signals_blocked(), contextlib.chdir(self.home):
@@ -116,7 +136,7 @@ class ParallelBatch(DiscreteBatch):
                 options = {"context": start, "daemon": False, "shared_memory": False}
                 options |= {"autoreset_mode": AutoresetMode.DISABLED}
                 self.ask(self.vector.__init__, copies, **options)
-            self.ask(self.vector.call, "open")
+            self.ask(self.vector.call, "open", dict(os.environ))
         except BaseException:
             self.close()
             raise
@@ -148,6 +168,7 @@ class ParallelBatch(DiscreteBatch):
     def send(self, action: np.ndarray) -> None:
         """The copies work on it until `receive`."""
         self.ask(self.vector.step_async, self.spaces.env_actions(action))
+        self.idle = False
 
     def outcome(self) -> tuple[Any, ...]:
         *arrays, infos = self.ask(self.vector.step_wait)
@@ -156,22 +177,28 @@ class ParallelBatch(DiscreteBatch):
     def close(self) -> None:
         """AsyncVectorEnv's own would wait for ever on a copy that is stuck."""
         vector, self.vector = self.vector, None
-        started = [process for process in getattr(vector, "processes", []) if process.pid]
-        pipes = [pipe for pipe in getattr(vector, "parent_pipes", []) if pipe]
+        started = zip(
+            getattr(vector, "parent_pipes", []), getattr(vector, "processes", []), strict=True
+        )
+        copies = {pipe: process for pipe, process in started if pipe and process.pid}
         try:
-            for pipe in pipes:
+            for pipe in copies:
                 with contextlib.suppress(OSError):
                     pipe.send(("close", None))
-            deadline = time.monotonic() + CLOSING_SECONDS
-            for process in started:
-                patience = None if self.idle else max(deadline - time.monotonic(), 0)
-                wait_for(self.name, functools.partial(process.join, patience))
+            patience = math.inf if self.idle else CLOSING_SECONDS
+            stuck = wait_for(self.name, lambda: still_open(list(copies), patience))
+            for pipe in stuck if INTERRUPT else ():  # it then closes its environment
+                with contextlib.suppress(OSError):
+                    os.kill(copies[pipe].pid, INTERRUPT)  # type: ignore[arg-type]
+            still_open(stuck, CLOSING_SECONDS)
         finally:
-            for process in started:
-                process.kill()
-                process.join()
-            for pipe in pipes:
-                pipe.close()
+            for process in getattr(vector, "processes", []):
+                if process.pid:
+                    process.join(
+                        0 if process in copies.values() else CLOSING_SECONDS
+                    )  # one that failed
+                    process.kill()
+                    process.join()
             if vector is not None:
                 vector.closed = True
 

@@ -9,6 +9,7 @@ from torch import nn
 
 STRETCH = 256  # steps, over all of a process's environments, that are summed up as one
 WINDOW = 64  # stretches that are remembered
+OFFSET_WINDOW = 8  # an offset that lagged further would leave the critic a large constant to learn
 
 
 class ReturnScaler(nn.Module):
@@ -24,7 +25,8 @@ class ReturnScaler(nn.Module):
         super().__init__()
         self.gamma, self.reach, self.optimistic = gamma, reach, optimistic
         self.stretches, self.terminates = nn.Buffer(torch.tensor(0)), nn.Buffer(torch.tensor(False))
-        self.offsets, self.peaks = nn.Buffer(torch.zeros(WINDOW)), nn.Buffer(torch.zeros(WINDOW))
+        self.offsets = nn.Buffer(torch.zeros(OFFSET_WINDOW))
+        self.peaks = nn.Buffer(torch.zeros(WINDOW))
         self.offset, self.spread = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(0.0))
         self.running_return: Any = 0.0  # (N,) the discounted sum of each episode's rewards so far
         self.last_largest = 0.0  # of the last stretch's rewards
@@ -44,7 +46,7 @@ class ReturnScaler(nn.Module):
         rewards = rewards.astype(float)
         # If V were the same everywhere, its TD errors would sum to 0 at this value.
         lost = self.share_lost(terminal).sum()
-        self.offsets[slot] = rewards.sum() / lost if lost else 0.0
+        self.offsets[slot % OFFSET_WINDOW] = rewards.sum() / lost if lost else 0.0
         self.offset.copy_(self.offsets[:filled].median())
 
         offset, peak = float(self.offset), 0.0

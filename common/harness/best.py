@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, pstdev
+from statistics import fmean, pstdev, pvariance
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -11,6 +11,7 @@ from common.probe import copy_of
 
 FEWEST_EPISODES = 10  # behind a score, and so in each half of a trial
 SHORTEST_TRIAL = 0.02  # of the steps so far, so that a long run does not go by a few lucky episodes
+LUCK = 3  # standard errors. The highest of many noisy scores is about so far above the truth
 
 
 class Candidate(NamedTuple):
@@ -36,6 +37,7 @@ class BestAgent:
 
     def __init__(self) -> None:
         self.best = Candidate(-math.inf, 0, 1)
+        self.allowance = 0.0  # by which a later agent may score less than the best, and still win
         self.trial: tuple[int, nn.Module] | None = None
         self.scores: list[float] = []
         self.trusts_evaluation = False  # so that once one has chosen, training episodes cannot
@@ -47,8 +49,10 @@ class BestAgent:
             if half < FEWEST_EPISODES or step < began * (1 + SHORTEST_TRIAL):
                 return
             # By the worse half: the copy earns nothing from a rise after it, and pays for a fall.
-            worse = min(self.scores[:half], self.scores[half:], key=fmean)
-            self.offer(Candidate(fmean(worse), began, len(worse), copied))
+            halves = self.scores[:half], self.scores[half:]
+            worse, variance = min(halves, key=fmean), fmean(map(pvariance, halves))
+            luck = LUCK * math.sqrt(variance / half)
+            self.offer(Candidate(fmean(worse), began, len(worse), copied), luck)
         self.trial, self.scores = (step, copy_of(network)), []
 
     def finish(self, step: int, recent: Sequence[float], network: nn.Module) -> None:
@@ -59,11 +63,13 @@ class BestAgent:
         if score - doubt > self.best.score or self.best.is_provisional:
             self.offer(Candidate(score, step, len(scores), network))
 
-    def offer(self, candidate: Candidate) -> None:
+    def offer(self, candidate: Candidate, luck: float = 0.0) -> None:
+        """The later agent has trained longer, so it wins unless an earlier was clearly better."""
         if self.trusts_evaluation and not self.best.training_episodes:
             return
-        if candidate.score >= self.best.score or self.best.is_provisional:
-            self.best = candidate
+        bar = -math.inf if self.best.is_provisional else self.best.score - self.allowance
+        if candidate.score >= bar:
+            self.best, self.allowance = candidate, min(luck, candidate.score - bar)
 
     def evaluated(self, step: int, score: float, network: nn.Module) -> None:
         if (
@@ -71,4 +77,4 @@ class BestAgent:
             or (self.trusts_evaluation and self.best.training_episodes)
             or self.best.is_provisional
         ):
-            self.best = Candidate(score, step, 0, network)
+            self.best, self.allowance = Candidate(score, step, 0, network), 0.0

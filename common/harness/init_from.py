@@ -112,7 +112,7 @@ class Origin:
         self.check("model", network)
         self.suggest(schedule_start=max(saved["step"] + config["schedule_start"], earliest))
         weights, fresh = saved["model"], copy.deepcopy(network.state_dict())
-        if (then.actions, list(then.dials)) != (spaces.actions, list(spaces.dials)):
+        if then.scores != spaces.scores:
             self.notes.append(
                 f"the head is new: {spaces.dials or spaces.actions} actions in place of "
                 f"{then.dials or then.actions}"

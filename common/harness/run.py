@@ -34,7 +34,7 @@ from common.harness.policy import BasePolicy, play_episodes
 from common.harness.progress import PROGRESS_COLUMNS, Progress, draw_curve
 from common.harness.replay_file import load_replay, save_replay
 from common.harness.saver import Saver
-from common.harness.signals import StopFlag, stop_with_the_sweep
+from common.harness.signals import StopFlag, stop_signals_call, stop_with_the_sweep
 from common.harness.task import Task, seed_global_generators
 from common.harness.verdict import verdict
 from common.probe import OutputsOn
@@ -80,6 +80,7 @@ class Run(Task):
         super().__enter__()
         self.callback(torch.set_num_threads, torch.get_num_threads())
         seed_global_generators(self.seed)
+        self.enter_context(stop_signals_call(self.stop.handle_at_once))  # until there is a folder
         stop_with_the_sweep()
         return self
 
@@ -192,7 +193,8 @@ class Run(Task):
             save_replay(self.folder / "replay.pt", self.replay, [self.step, self.episodes])
         self.draw()
         if as_planned and self.step:
-            say(verdict(self.folder, self.episodes, self.saver.spaces))
+            copies = math.prod(vars(self.args).get(name, 1) for name in ("num_envs", "processes"))
+            say(verdict(self.folder, self.episodes, copies, self.saver.spaces))
         named = f"the best agent is {self.name / 'best.pt'}: {self.choice.best}"
         best = [named] if self.step else []
         resume = [] if self.complete else [f"resume with: {resume_command(self.args, self.name)}"]

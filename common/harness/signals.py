@@ -47,6 +47,10 @@ class StopFlag:
             self.signal = number
             self.timer.start()
 
+    def handle_at_once(self, number: int, _frame: object) -> None:
+        self.signal = number
+        self.raise_it()
+
     def insist(self) -> None:
         self.overdue = True
         if hasattr(signal, "pthread_kill"):  # elsewhere it takes a second Ctrl-C
@@ -54,7 +58,8 @@ class StopFlag:
 
     def break_in(self, error: BaseException) -> None:
         """From another thread: raise `error` in a main thread that is stuck."""
-        if self.armed and not self.signal and signal.getsignal(signal.SIGTERM) == self.handle:
+        handler = self.handle if self.armed else self.handle_at_once
+        if not self.signal and signal.getsignal(signal.SIGTERM) == handler:
             self.error, self.signal = error, signal.SIGTERM
             self.insist()
 

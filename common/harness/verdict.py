@@ -8,7 +8,7 @@ import numpy as np
 
 from common.spaces import Spaces
 
-FEWEST_AT_EACH_END, MOST_AT_EACH_END = 5, 500
+FEWEST_AT_EACH_END = 5
 HELP = 'See "When it does not learn" in the manual'
 
 
@@ -38,8 +38,8 @@ def clues(folder: Path, scores: np.ndarray, spaces: Spaces) -> list[str]:
     return found
 
 
-def verdict(folder: Path, episodes: int, spaces: Spaces) -> str:
-    """`episodes` is how many the run has had."""
+def verdict(folder: Path, episodes: int, copies: int, spaces: Spaces) -> str:
+    """The run has had `episodes`, in so many `copies` of its environment."""
     try:
         scores = logged(folder / "monitor.csv", "r", preamble=1)
         found = clues(folder, scores, spaces)
@@ -48,7 +48,8 @@ def verdict(folder: Path, episodes: int, spaces: Spaces) -> str:
     if scores is None or len(scores) < episodes:
         return "the logs are not whole, so the agent is not set beside its first episodes"
     shown = f" The logs show: {'; '.join(found)}." if found else ""
-    count = min(max(len(scores) // 20, 20), len(scores) // 2, MOST_AT_EACH_END)
+    # Several from each copy, since the first to end are only the shortest.
+    count = min(max(min(len(scores) // 20, 500), 20, 5 * copies), len(scores) // 2)
     if count < FEWEST_AT_EACH_END:
         return (
             f"{len(scores)} episodes are too few to show whether the agent learned.{shown} {HELP}"

@@ -130,7 +130,7 @@ def test_only_a_fall_in_lives_is_terminal(scripted):
     steps = [noop(batch) for _ in range(6)]
     assert [step.terminal[0] for step in steps] == [0, 0, 1, 0, 0, 1]
     assert [step.restarted[0] for step in steps] == [0, 0, 0, 0, 0, 1]
-    assert steps[-1].episodes == [(30, 6, False)]
+    assert steps[-1].episodes == [(30, 6, False, {})]
 
 
 def test_a_game_without_fire_keeps_the_agents_action():

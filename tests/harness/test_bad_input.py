@@ -93,7 +93,9 @@ def test_bad_flags(refused, script, flags, word):
     [
         *[(script, ["--num-envs", 0], "from 1 to") for script in SCRIPTS[:4]],
         *[(script, toy(script, observations="sequence"), "no fixed size") for script in GYM],
-        *[(script, toy(script, actions="binary"), "Discrete or Box") for script in GYM],
+        *[(script, toy(script, actions="tuple"), "Wrap it") for script in GYM],
+        ("rdpg", toy("rdpg", actions="binary"), "MultiBinary actions: use ddqn_atari.py"),
+        ("rdpg", ["--ou-theta", 0], "--no-pink-noise"),
         *[(script, ["--buffer-size", 8], "must fit") for script in REPLAY],
         ("rdpg", toy("rdpg", actions="unbounded"), "unbounded"),
         ("rdpg", [*toy("rdpg"), "--hide-velocity"], "Pendulum"),
@@ -118,7 +120,7 @@ def test_missing_devices(refused, script, monkeypatch, catch):
         *[(script, "--env Pong --no-normalize") for script in SCRIPTS[:3]],
         *[(script, "--image-layout flat") for script in SCRIPTS[:3]],
         *[(script, "--env CartPole-v1 --image-layout channels-last") for script in SCRIPTS[:3]],
-        ("a2c_atari", "--env Pong --env-kwargs {}"),
+        ("a2c_atari", "--env Pong --parallel-envs"),
         ("a2c_atari", "--entropy-floor 0.5"),
         ("a3c_discrete", "--env CartPole-v1 --life-ends-return"),
         ("ddqn_atari", "--preset fast --eps-final 0.05"),
@@ -165,8 +167,8 @@ def test_missing_extras_give_the_install_command(refused, trained, monkeypatch):
 
 def test_a_replay_beyond_the_ram_is_refused_with_both_sizes(refused, monkeypatch):
     monkeypatch.setattr("common.harness.memory.memory_bytes", lambda: (16e9, 1e9))
-    refused("ddqn_atari", ["--buffer-size", "1e8"], "706.7 GB", "16.0 GB")
-    refused("rdpg", ["--buffer-size", "1e9"], "61.0 GB", "16.0 GB")
+    refused("ddqn_atari", ["--buffer-size", "1e8", "--total-steps", "1e9"], "706.7 GB", "16.0 GB")
+    refused("rdpg", ["--buffer-size", "1e9", "--total-steps", "1e9"], "61.0 GB", "16.0 GB")
 
 
 def test_a_containers_limits_count(monkeypatch):

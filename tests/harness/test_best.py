@@ -1,10 +1,12 @@
 """Every run leaves its best agent, and a run folder stands for it."""
 
 import itertools
+import math
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from helpers import SCRIPTS, column, learned, load, main, same, scores, tiny, train
@@ -60,6 +62,17 @@ def test_an_agent_is_scored_by_the_episodes_that_follow_it_and_the_last_must_bea
     assert choose_among([1, 9, 9], [9] * 20) == (2, 9)
     assert choose_among([1, 5, 9], [10] * 20) == (3, 10)
     assert choose_among([1, 5, 9], [5, 15] * 10) == (2, 9), "that may be luck"
+
+
+def test_a_lucky_early_score_does_not_beat_a_later_agent_but_a_slow_decline_is_caught():
+    def chosen(mean_at, seed):
+        choice, network, rng = BestAgent(), torch.nn.Linear(1, 1), np.random.default_rng(seed)
+        for stage in range(41):
+            choice.see(2**stage, rng.normal(mean_at(stage), 45, 20).tolist(), network)
+        return math.log2(choice.best.step)
+
+    assert np.mean([chosen(lambda stage: stage / 4, seed) for seed in range(20)]) > 36
+    assert max(chosen(lambda stage: -10 * stage, seed) for seed in range(20)) < 12
 
 
 def test_a_folder_that_was_killed_before_it_had_a_best_pt_stands_for_its_latest(trained, capsys):

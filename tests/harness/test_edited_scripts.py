@@ -17,8 +17,8 @@ OTHER_FUNCTIONS = {
         "self.trunk(self.normalizer(observation)).tanh()",
     ),
     "a3c_discrete": ("0.5 * memory", "0.4 * memory"),
-    "a3c_continuous": ("200), nn.ReLU()", "200), nn.Tanh()"),
-    "rdpg": ("nn.Linear(64, 64), nn.ReLU()", "nn.Linear(64, 64), nn.LeakyReLU(0.1)"),
+    "a3c_continuous": ("hidden_size), nn.ReLU()", "hidden_size), nn.Tanh()"),
+    "rdpg": ("nn.Linear(width, width), nn.ReLU()", "nn.Linear(width, width), nn.LeakyReLU(0.1)"),
 }
 RESUME = "--resume", "--run-dir", "run", "--total-steps", 128
 
@@ -36,7 +36,8 @@ def train_copy(script, old, new):
 
 
 @pytest.mark.parametrize(
-    ("script", "edit"), [*OTHER_FUNCTIONS.items(), ("a3c_continuous", ("200", "99"))]
+    ("script", "edit"),
+    [*OTHER_FUNCTIONS.items(), ("a3c_continuous", ("MEMORY_SIZE = 128", "MEMORY_SIZE = 99"))],
 )
 def test_the_stock_script_refuses_an_edited_copys_agent_and_names_the_copy(script, edit, capsys):
     train_copy(script, *edit)

@@ -161,3 +161,18 @@ def test_one_line_names_the_flag_for_a_slow_task(
         maker.note_if_slow()
     lines = capsys.readouterr().err.splitlines()
     assert [advice in line for line in lines] == [True] if advice else not lines
+
+
+def test_a_copy_sees_the_variables_of_now_and_is_closed_even_if_stuck(tmp_path, monkeypatch):
+    class Stuck(Toy):
+        def close(self):
+            (tmp_path / f"{os.getpid()}.{os.environ['LEVEL']}").touch()
+
+    args = settings("a2c_atari", "--env", "CartPole-v1", *TWO)
+    for level in "easy", "hard":
+        monkeypatch.setenv("LEVEL", level)
+        envs = a2c_atari.build_envs(args, lambda: Stuck(actions="discrete", fault="hang", at=1))
+        envs.reset(0)
+        envs.send(np.zeros(2, int))
+        envs.close()
+        assert len(list(tmp_path.glob(f"*.{level}"))) == 3 and not multiprocessing.active_children()

@@ -31,7 +31,7 @@ CASES = {
 }
 OF_THE_HARNESS = {"script", "run_dir", "resume", "max_minutes", "target_return", "tensorboard"}
 OF_THE_HARNESS |= {"save_every", "save_freq", "print_freq", "eval_every", "eval_episodes"}
-OF_THE_HARNESS |= {"eval", "video", "render"}
+OF_THE_HARNESS |= {"eval", "video", "render", "deterministic"}
 
 
 @pytest.fixture(autouse=True)
@@ -88,7 +88,8 @@ def test_a_format_1_run_folder_evaluates_and_resumes_whole(script, capsys):
     assert changed == {"total_steps", "resume", "run_dir"}
     for log in "monitor.csv", "progress.csv", "eval.csv":
         old, new = rows(folders / script / log), rows(f"run/{log}")
-        assert new[: len(old)] == old and len(new) > len(old) and all(new[-1].values())
+        kept = [{name: row[name] for name in old[0]} for row in new[: len(old)]]
+        assert kept == old and len(new) > len(old) and all(new[-1][name] for name in old[0])
 
 
 def test_a_released_sweep_goes_on_with_a_new_seed_and_plots_under_todays_names(capfd):

@@ -29,19 +29,19 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="it needs Unix")
 
 
 def quirky(script, quirk="", **kwargs):
-    kwargs |= {"quirk": quirk, "discrete": script == "a3c_discrete"}
+    kwargs |= {"quirk": quirk, "discrete": script in SCRIPTS[:3]}
     return ["--env", "quirky_envs:Quirky-v0", "--env-kwargs", json.dumps(kwargs)]
 
 
 @pytest.fixture
 def fails(capfd):
-    def check(script, flags, code, *words):
+    def check(script, flags, code, *words, started=True):
         capfd.readouterr()
         assert main(script, *tiny(script, "--run-dir", "run", *flags)) == code
         err = capfd.readouterr().err
         error = err[err.index("error: ") :]
         assert len(error.splitlines()) == 1 and all(word in error for word in words), err
-        assert str(ROOT / "common") not in error and Path("run").exists() == (code == 1)
+        assert str(ROOT / "common") not in error and Path("run").exists() == (code == 1 and started)
 
     return check
 
@@ -129,7 +129,8 @@ def test_sys_exit_in_a_module_or_in_evaluation_is_no_success(agent, capsys):
     ],
 )
 def test_a_breach_of_the_contract_names_the_method_and_the_value(script, quirk, words, fails):
-    fails(script, quirky(script, quirk), 1, *words)
+    looks_for_a_mask = (script, quirk) == ("a3c_discrete", "bare reset")
+    fails(script, quirky(script, quirk), 1, *words, started=not looks_for_a_mask)
 
 
 def test_breaches_are_named_with_no_wrapper_in_between():
@@ -335,3 +336,9 @@ def test_a3cs_evaluation_stays_in_the_folder_that_its_environment_chose():
     args = module.parse_args(tiny("a3c_continuous", "--num-envs", 1, "--eval-every", 40))
     run = module.train(args, lambda: Stays("changes folder"))
     assert column(run / "eval.csv", "step") == [40, 80]
+
+
+@posix
+def test_max_minutes_ends_a_run_that_hangs_before_it_has_a_folder(impatient, fails):
+    flags = *quirky("a2c_atari", "hangs in reset"), "--max-minutes", 0.01
+    fails("a2c_atari", flags, 1, "--max-minutes is up", started=False)

@@ -19,7 +19,7 @@ from tools import plot
 def verdict_on(returns, entropy=0.6, explained=0.9):
     Path("monitor.csv").write_text("#{}\nr\n" + "".join(f"{r}\n" for r in returns))
     Path("progress.csv").write_text(f"entropy,explained_variance\n{entropy},{explained}\n")
-    return verdict(Path(), len(returns), Spaces([1], 2))
+    return verdict(Path(), len(returns), 1, Spaces([1], 2))
 
 
 def test_a_rise_is_stated_with_no_diagnosis():
@@ -105,3 +105,9 @@ def test_eval_gives_the_mean_of_each_number(capsys):
     assert 0 <= scores("rdpg", "run", capsys, *env)["info/is_success"] <= 1
     assert main("rdpg", "--eval", "run", *env, "--deterministic") == 0
     assert json.loads(capsys.readouterr().out)["episodes"] == 10
+
+
+def test_the_short_first_episodes_of_many_copies_are_not_taken_for_a_bad_start(capsys):
+    flags = "--env CartPole-v1 --lr 1e-12 --num-envs 64 --total-steps 16000 --seed 1"
+    assert main("a2c_atari", *flags.split()) == 0
+    assert "no better" in capsys.readouterr().err

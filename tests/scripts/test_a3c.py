@@ -352,7 +352,9 @@ def test_normalisers_are_shared_saved_and_frozen_in_evaluation(trained):
 def test_the_episode_cap_counts_steps():
     args = continuous.parse_args(tiny("a3c_continuous", "--max-episode-steps", 6))
     reports = learning(continuous, args, network_for(continuous), lambda: Counter(length=99))
-    episodes = {episode for report in itertools.islice(reports, 10) for episode in report.episodes}
+    episodes = {
+        episode[:3] for report in itertools.islice(reports, 10) for episode in report.episodes
+    }
     assert episodes == {(6, 6, True)}
 
 

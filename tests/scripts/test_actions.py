@@ -226,3 +226,15 @@ def test_deterministic_evaluation_takes_the_best_action_every_time(script, capsy
     assert script == "ddqn_atari" or scores(script, "run", capsys, *many)["std"] > 0.4
     assert main(script, *tiny(script, *env, "--deterministic")) == 2
     assert column("run/monitor.csv", "r") and not load("run")["config"]["deterministic"]
+
+
+def test_a_mask_need_not_work_once_the_episode_is_over():
+    class Timetable(Picky):
+        def step(self, action):
+            *result, _, info = super().step(action)
+            self.legal = None
+            return *result, True, info
+
+    batch = batch_of(lambda: Timetable("method"))
+    batch.reset(0)
+    assert batch.step(np.zeros(2, int)).restarted.all()

@@ -117,7 +117,7 @@ def test_an_ambiguous_layout_is_named():
 def test_images_come_first_with_each_pixels_colours_together_and_shrunk_by_averaging():
     space = Dict(a=Box(-1, 1, (2,)), b=pixels(3, 6, 8), c=Discrete(3), d=pixels(100, 4, 2))
     batch = batch_of(space)
-    seen, shown = batch.reset(0)[0], batch.envs[0].shown
+    seen, shown = batch.reset(0)[0], batch.envs[0].env.shown
     halved = shown["d"].reshape(50, 2, 4, 2).mean(axis=1)
     parts = shown["b"].transpose(1, 2, 0), halved, shown["a"], np.eye(3)[shown["c"]]
     assert seen == pytest.approx(np.concatenate([part.ravel() for part in parts]))
@@ -147,7 +147,7 @@ def test_a_part_that_does_not_flatten_is_left_out_and_the_policy_takes_the_dict(
     module, batch, seen = importlib.import_module(script), batch_of(space), []
     policy = module.load_policy(path)
     policy.network.normalizer.register_forward_pre_hook(lambda _, x: seen.append(x[0].numpy()))
-    in_training, shown = batch.reset(0)[:1], batch.envs[0].shown
+    in_training, shown = batch.reset(0)[:1], batch.envs[0].env.shown
     policy.rng = np.random.default_rng(0)
     assert policy.act(shown) in (-1, 0, 1) and np.array_equal(seen[0], in_training)
     for wrong, words in [
@@ -170,7 +170,7 @@ def test_a_policy_takes_any_observation_as_given_or_flattened():
 
 
 def test_a_replay_of_images_is_checked_against_the_ram(capsys):
-    flags = "--env", "tools.small_tasks:Colours-v0", "--buffer-size", 1e9
+    flags = "--env", "tools.small_tasks:Colours-v0", "--buffer-size", 1e9, "--total-steps", 1e9
     assert main("ddqn_atari", *flags) == 2 and not Path("runs").exists()
     assert "1739.0 GB" in capsys.readouterr().err  # 24 * 24 * 3 + 11 bytes a step
 

@@ -61,7 +61,7 @@ def test_a_dim_pixel_in_the_last_row_is_learned_from(side, row, capsys):
 def test_every_pixel_of_any_image_reaches_the_features(height, width):
     args = settings("a2c_atari", "--env", "toy", "--image-layout", "channels-last")
     spaces = DiscreteBatch(args, 1, lambda: Showing(Box(0, 1, (height, width, 1)))).spaces
-    convolutions = Convolutions(spaces.observation[0], spaces.images, args.whole_images)
+    convolutions = Convolutions(spaces, args)
     for weight in convolutions.parameters():
         weight.data.fill_(0.1)  # so that no ReLU is off
     image = torch.ones(1, height * width, requires_grad=True)

@@ -77,7 +77,7 @@ def test_build_envs_takes_ones_own_environment_whatever_the_default_task(script)
         importlib.import_module(script),
         Counter("box" if script != GYM[0] else "discrete"),
     )
-    assert module.build_envs(module.parse_args([]), lambda: env, training=False).envs == [env]
+    assert module.build_envs(module.parse_args([]), lambda: env, training=False).envs[0].env is env
 
 
 def imports_of(path):

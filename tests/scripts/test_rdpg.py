@@ -276,7 +276,7 @@ def test_hide_velocity_removes_the_velocities_and_nothing_else(env_id, positions
     envs = rdpg.build_envs(rdpg.parse_args(["--env", env_id, "--hide-velocity"]))
     envs.reset(0)
     seen = envs.step(np.float32([np.full(envs.spaces.actions, 0.1)])).observation[0]
-    env = envs.envs[0].unwrapped
+    env = envs.envs[0].env.unwrapped
     velocities = env.data.qvel if env_id.endswith("v5") else env.state[1:]
     assert len(seen) == positions == gym.spaces.flatdim(env.observation_space) - len(velocities)
     assert not np.isin(np.float32(velocities), seen).any()

@@ -64,6 +64,8 @@ class Quirky(gym.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.time, self.drawn = 0, 0.0
+        if self.quirk == "hangs in reset":
+            sleep(self.seconds)
         if self.quirk == "global random":
             self.drawn = random.random() + np.random.rand() + torch.rand(()).item()
             self.drawn += self.built_with + self.observation_space.sample()[0] / 99

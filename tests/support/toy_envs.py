@@ -24,6 +24,7 @@ ACTIONS = {
     "float64": lambda: spaces.Box(0.1, 0.7, (2,), np.float64),
     "matrix": lambda: spaces.Box(-2, 3, (2, 2)),
     "unbounded": lambda: spaces.Box(-np.inf, np.inf, (1,)),
+    "tuple": lambda: spaces.Tuple([spaces.Discrete(2), spaces.Box(-1, 1)]),
     "binary": lambda: spaces.MultiBinary(2),
 }
 

@@ -1,6 +1,7 @@
 """Training, in this process."""
 
 import argparse
+import copy
 from collections.abc import Iterator
 from contextlib import closing
 
@@ -20,13 +21,14 @@ def counted(reports: Iterator[Report], step: Tensor) -> Iterator[Report]:
 
 def train(args: argparse.Namespace) -> None:
     seed, step = seed_for(args.seed, "training", 0), torch.tensor(0)
+    sized = copy.copy(args)
     if "buffer_size" in args:  # no larger than the run can fill
-        args.buffer_size = min(args.buffer_size, max(args.total_steps, args.warmup, 1_000))
+        sized.buffer_size = min(args.buffer_size, max(args.total_steps, args.warmup, 1_000))
     with closing(build_envs(args)) as envs:
         print(envs.description)
         agent = build_agent(args, envs, seed)
         try:
-            follow(counted(learn(args, envs, agent, seed), step), step, args.total_steps)
+            follow(counted(learn(sized, envs, agent, seed), step), step, args.total_steps)
         finally:
             if args.save:  # an Agent's first field is the network that acts
                 save(args, agent[0], envs.spaces, int(step))
