@@ -158,6 +158,7 @@ class Rollout(NamedTuple):
     masks: Tensor  # (T, N) False where an episode ended, or a lost life counts as that
     cut_values: Tensor  # (T, N) V of the final observation of a truncated episode, else 0
     last_value: Tensor  # (N,) V of the observation that follows the rollout
+    observations: Tensor  # (T, N, ...) raw, for a method that passes over them again
 
 
 def sample_action(logits: Tensor, rng: np.random.Generator) -> np.ndarray:
@@ -187,6 +188,7 @@ def collect_rollout(
             cut_value[result.truncated] = final_value
         network.normalizer.see(result)  # updates its running statistics
         reward = network.normalizer.scaled(result.reward, result.terminal)
+        record["observations"].append(torch.from_numpy(observation))
         record["logits"].append(logits)
         record["values"].append(value)
         record["actions"].append(torch.from_numpy(action))
@@ -282,11 +284,12 @@ def learn(
     rng, rollout_steps = np.random.default_rng(seed), envs.num_envs * args.num_steps
     observation = envs.reset(seed)
     while True:
-        rollout, observation, episodes = collect_rollout(
-            network, envs, observation, args.num_steps, rng
-        )
         optimizer.param_groups[0]["lr"] = lr = learning_rate_at(step, args)
-        losses = update(agent, rollout, args, step)
+        with network.normalizer.held():  # so the policy that is updated is the one that played
+            rollout, observation, episodes = collect_rollout(
+                network, envs, observation, args.num_steps, rng
+            )
+            losses = update(agent, rollout, args, step)
         step += rollout_steps
         yield Report(rollout_steps, episodes, {**losses, "lr": lr})
 

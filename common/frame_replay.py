@@ -21,6 +21,8 @@ class Transitions(NamedTuple):
     steps: Tensor  # (B,) how many of the n were taken
     terminal: Tensor  # (B,) there is nothing to bootstrap from
     next_observation: Tensor  # likewise, `steps` later; meaningless where terminal
+    indices: Any = None  # (B,) where each is stored, as in `priorities`
+    probabilities: Any = None  # (B,) the chance that one draw gave it
 
 
 class FrameReplay:
@@ -45,6 +47,8 @@ class FrameReplay:
         self.reward = np.zeros(ring, dtype=np.float32)
         self.terminal = np.zeros(ring, dtype=bool)
         self.truncated = np.zeros(ring, dtype=bool)
+        self.priorities = np.zeros(self.rows * num_envs, dtype=np.float32)  # for a caller to set
+        self.new_priority = 1.0  # that of a transition as it is added
         self.final_frames: dict[tuple[int, int], np.ndarray] = {}  # of the truncated games
         self.next_depth = np.ones(num_envs, dtype=np.int8)
         self.last_step: Step | None = None
@@ -52,7 +56,7 @@ class FrameReplay:
     @staticmethod
     def bytes_needed(capacity: int, spaces: Spaces) -> int:
         frame = math.prod(spaces.observation[-2:]) * np.dtype(spaces.storage).itemsize
-        return capacity * (frame + 11)
+        return capacity * (frame + 15)
 
     def __len__(self) -> int:
         """How many transitions can be sampled."""
@@ -71,15 +75,44 @@ class FrameReplay:
         self.frames[row], self.depth[row] = self.newest(observation), self.next_depth
         self.action[row], self.reward[row] = action, step.reward
         self.terminal[row], self.truncated[row] = step.terminal, step.truncated
+        self.priorities.reshape(self.rows, -1)[row] = self.new_priority
         self.next_depth = np.where(step.restarted, 1, np.minimum(self.next_depth + 1, self.stack))
         self.added, self.last_step = self.added + 1, step
 
+    def index_of(self, numbers: np.ndarray) -> np.ndarray:
+        """Where these transitions are stored. Number 0 is of the newest that can be sampled."""
+        age, env = np.divmod(numbers, self.num_envs)
+        return (self.added - self.n_step - 1 - age) % self.rows * self.num_envs + env
+
+    def draw(self, count: int, rng: np.random.Generator, weights: np.ndarray) -> tuple[Any, Any]:
+        """Indices, and the probability of each. It takes one pass over the weights."""
+        age = (self.added - self.n_step - 1 - np.arange(self.rows)) % self.rows
+        whole = age < len(self) // self.num_envs  # the rows that can be sampled
+        weights = (weights.reshape(self.rows, -1) * whole[:, None]).ravel()
+        sums = weights.cumsum(dtype=float)
+        if not (0 < sums[-1] < math.inf and weights.min() >= 0):
+            raise ValueError("weights must be finite and at least 0, and not all 0")
+        indices = sums.searchsorted(rng.random(count) * sums[-1], side="right")
+        return indices, (weights[indices] / sums[-1]).astype(np.float32)
+
     def sample(
-        self, batch_size: int, rng: np.random.Generator, device: Any = "cpu", scaled: Any = None
+        self,
+        batch_size: int,
+        rng: np.random.Generator,
+        device: Any = "cpu",
+        scaled: Any = None,
+        weights: np.ndarray | None = None,
     ) -> Transitions:
-        """`scaled(rewards, terminal)` is applied now and not when stored, since the scale moves."""
-        age, env = np.divmod(rng.integers(len(self), size=batch_size), self.num_envs)
-        first = (self.added - self.n_step - 1 - age) % self.rows
+        """`scaled(rewards, terminal)` is applied now and not when stored, since the scale moves.
+
+        Transitions are drawn uniformly, or in proportion to `weights`, such as `priorities`.
+        """
+        if weights is None:
+            indices = self.index_of(rng.integers(len(self), size=batch_size))
+            probabilities = np.full(batch_size, 1 / len(self), dtype=np.float32)
+        else:
+            indices, probabilities = self.draw(batch_size, rng, weights)
+        first, env = np.divmod(indices, self.num_envs)
         window = (first[:, None] + np.arange(self.n_step)) % self.rows, env[:, None]  # (B, n)
         ends = self.terminal[window] | self.truncated[window]
         taken = ends.cumsum(axis=1) - ends == 0  # up to and including the first end
@@ -98,6 +131,8 @@ class FrameReplay:
             steps,
             self.terminal[last, env],
             next_observation,
+            indices,
+            probabilities,
         )
         return Transitions(*(torch.as_tensor(array, device=device) for array in arrays))
 
@@ -113,7 +148,8 @@ class FrameReplay:
         return np.moveaxis(pixels.reshape(*planes.shape[1:], self.stack), -1, 1)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {k: x for k, x in vars(self).items() if isinstance(x, np.ndarray) and x.ndim > 1}
+        rings = {k: x for k, x in vars(self).items() if isinstance(x, np.ndarray) and x.ndim > 1}
+        return rings | {"priorities": self.priorities.reshape(self.rows, -1)}
 
     def state_dict(self) -> dict[str, Any]:
         """The filled rows. Play will start afresh, so the open episodes are truncated."""

@@ -2,6 +2,8 @@
 
 import argparse
 import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -37,14 +39,13 @@ class Normalizer(RunningMoments):
         (size,) = spaces.observation
         super().__init__(size)
         self.floor = args.variance_floor
-        self.pixels = [
-            math.prod(shape) for shape in spaces.images
-        ]  # the observation starts with them
+        self.pixels = [*map(math.prod, spaces.images)]  # the observation starts with them
         self.spread = nn.Buffer(torch.ones(size))
         self.limit = nn.Buffer(torch.full([size], torch.finfo().max))
         self.returns = RETURN_SCALERS[args.return_scaling](args.gamma)
         self.enabled, self.limits_images = args.normalize, args.whole_images
         self.waiting: list[np.ndarray] = []
+        self.is_held = False
 
     def start(self, envs: Any, seed: int) -> None:
         """Nothing is measured before training."""
@@ -58,9 +59,22 @@ class Normalizer(RunningMoments):
             return
         self.returns.see(step.reward, step.terminal, step.restarted)
         self.waiting.append(step.observation)
-        if len(self.waiting) * len(step.reward) >= min(
-            int(self.count), 256
-        ):  # many at once is quicker
+        self.catch_up()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Within this an observation is always rescaled alike. What is seen counts afterwards."""
+        self.is_held = True
+        try:
+            yield
+        finally:
+            self.is_held = False
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        enough = min(max(int(self.count), 1), 256)  # many at once is quicker
+        seen = len(self.waiting) * len(self.waiting[0]) if self.waiting else 0
+        if seen >= enough and not self.is_held:
             self.update(torch.from_numpy(np.concatenate(self.waiting)))
             self.waiting.clear()
 
@@ -100,6 +114,9 @@ class AtariNormalizer(nn.Module):
 
     def see(self, step: Step) -> None:
         """Nothing is learned from play."""
+
+    def held(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def scaled(self, rewards: Any, terminal: Any) -> Any:
         return rewards.clip(-1, 1)

@@ -2,67 +2,26 @@
 
 python tools/plot.py runs/* --out curves.png
 python tools/plot.py runs/double runs/plain --y mean_q --out q.png
-python tools/plot.py runs/* --table
+python tools/plot.py runs/* --table --csv runs.csv
 """
 
 import argparse
 import glob
-import math
-import re
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from tools.plotting.comparison import iqm
 from tools.plotting.experiments import Groups, group
-from tools.plotting.logs import Columns, Log, LogError, read_run, read_series
-
-# Random and human scores with no-op starts, from dqn_zoo's atari_data.py.
-REFERENCES = {"Pong": (-20.7, 14.6), "Breakout": (1.7, 30.5), "SpaceInvaders": (148.0, 1669.0)}
-
-
-def cell(text: str) -> str:
-    """A user's text, which Markdown must not read as its own."""
-    return re.sub(
-        r"([\\|<*`\[\]&~$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.splitlines())
-    )
-
-
-def last_value(log: Log, name: str) -> float:
-    values = read_series(log, name)["y"]
-    if not len(values):
-        raise LogError(f"{log.path} has logged no {name} yet")
-    return float(values[-100:].mean() if name == "return" else values[-1])
-
-
-def table(groups: Groups, y: str = "return") -> str:
-    heading = {"return": "100 episodes", "eval": "evaluation"}.get(y, cell(y))
-    lines = [
-        f"| task | run | seeds | steps | last {heading} | human-normalised |",
-        "|---" * 6 + "|",
-    ]
-    for task, labels in groups.items():
-        for label, logs in labels.items():
-            means = [last_value(log, y) for log in logs]
-            steps = np.median([log.episodes["step"][-1] for log in logs])
-            # At least two significant digits, and one decimal.
-            decimals = max(1, 1 - math.floor(math.log10(abs(np.mean(means)) or 1)))
-            score = f"{np.mean(means):.{min(decimals, 9)}f}"
-            score += f" ± {np.std(means, ddof=1):.{min(decimals, 9)}f}" if logs[1:] else ""
-            if (fewest := min(len(log.episodes["r"]) for log in logs)) < 100 and y == "return":
-                score += f" (only {fewest})"
-            normalised = ""
-            if y in ("return", "eval") and (known := REFERENCES.get(task.split(" ")[0])):
-                normalised = f"{(np.mean(means) - known[0]) / (known[1] - known[0]):.0%}"
-            lines.append(
-                f"| {cell(task)} | {cell(label)} | {len(logs)} | {steps:,.0f} | {score} "
-                f"| {normalised} |"
-            )
-    return "\n".join(lines)
+from tools.plotting.logs import Columns, LogError, read_run, read_series
+from tools.plotting.table import Row, Summary, markdown, summarise, write_csv
 
 
 def band(seeds: list[Columns], x_axis: str, window: int) -> tuple[np.ndarray, np.ndarray]:
@@ -77,9 +36,27 @@ def band(seeds: list[Columns], x_axis: str, window: int) -> tuple[np.ndarray, np
     return grid, np.nanpercentile(curves, [0, 50, 100], axis=0)
 
 
-def draw(groups: Groups, x_axis: str, y_axis: str, window: int) -> Figure:
-    columns = min(len(groups), 3)
-    rows = -(-len(groups) // columns)
+def draw_intervals(axes: Any, rows: list[Row], source: str, colours: dict[str, str]) -> None:
+    """Each experiment's IQM as a tick, on its interval as a bar."""
+    for height, row in enumerate(rows):
+        axes.hlines(height, *row.interval or (), colours[row.label], linewidth=10, alpha=0.5)
+        axes.plot(iqm(*row.scores), height, "k|", markersize=12)
+    axes.set_yticks(range(len(rows)), [row.label for row in rows], fontsize="small")
+    axes.set(title=rows[0].task, xlabel=f"{source}: IQM, 95% interval", ylim=(len(rows), -1))
+    for text in [axes.title, axes.xaxis.label, *axes.get_yticklabels()]:
+        text.set_parse_math(False)
+
+
+def draw(
+    groups: Groups, x_axis: str, y_axis: str, window: int, summary: Summary | None = None
+) -> Figure:
+    """The curves, and after them a panel for each task that has intervals."""
+    intervals = defaultdict(list)
+    for row in (row for row in (summary.rows if summary else []) if row.interval):
+        intervals[row.task].append(row)
+    columns = min(max(len(groups), len(intervals)), 3)
+    rows_of_curves = -(-len(groups) // columns)
+    rows = rows_of_curves + -(-len(intervals) // columns)
     figure = Figure(figsize=(4.6 * columns + 1, 3.4 * rows), layout="constrained")
     colours: dict[str, str] = {}
     for place, (task, labels) in enumerate(groups.items(), 1):
@@ -102,6 +79,9 @@ def draw(groups: Groups, x_axis: str, y_axis: str, window: int) -> Figure:
         legend = axes.legend(axes.lines, names, fontsize="small")
         for text in [axes.title, axes.yaxis.label, *legend.get_texts()]:
             text.set_parse_math(False)  # a $ is a dollar
+    for place, some in enumerate(intervals.values(), rows_of_curves * columns + 1):
+        axes = figure.add_subplot(rows, columns, place)
+        draw_intervals(axes, some, summary.source if summary else "", colours)
     return figure
 
 
@@ -136,12 +116,13 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("runs", nargs="+", type=Path, metavar="RUN", help="a run folder or a monitor file")
-    add("--out", type=Path, help="the picture (default: curves.png, or none with --table)")
+    add("--out", type=Path, help="the picture (default: curves.png, or none with --table or --csv)")
     add("--x", choices=["steps", "minutes"], default="steps", help="(default: steps)")
     add("--y", default="return", help="return (default), eval, or any column of progress.csv")
     add("--window", type=int, default=20, help="episodes that a return is averaged over (20)")
     add("--label", nargs="+", action="extend", metavar="NAME", help="one a RUN; equal ones pool")
     add("--table", action="store_true", help="print where --y ends, as Markdown")
+    add("--csv", type=Path, metavar="FILE", help="write where --y ends, a row a run")
     return parser
 
 
@@ -150,14 +131,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if args.window < 1:
             raise LogError(f"--window needs 1 or more, not {args.window}")
-        if args.table and not args.out and (args.x, args.window) != ("steps", 20):
+        tabulates = bool(args.table or args.csv)
+        if tabulates and not args.out and (args.x, args.window) != ("steps", 20):
             raise LogError("--x and --window shape a picture, and not the table. Add --out")
         if args.label and len(args.label) != len(args.runs):
             raise LogError(
                 f"--label needs a name for each of the {len(args.runs)} runs, after them"
             )
         logs = [read_run(path) for path in runs_among(args.runs)]
-        if args.table or args.y == "return":
+        if tabulates or args.y == "return":
             for log in (log for log in logs if not len(log.episodes["r"])):
                 print(f"left out: {log.path} has finished no episode yet", file=sys.stderr)
             if not (logs := [log for log in logs if len(log.episodes["r"])]):
@@ -165,10 +147,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         given = zip(args.runs, args.label or [], strict=False)
         names = {path.resolve(): name for run, name in given for path in runs_among([run])}
         groups = group(logs, [names[log.path.resolve()] for log in logs] if names else None)
-        if args.table:
-            print(table(groups, args.y))
-        if args.out or not args.table:
-            draw(groups, args.x, args.y, args.window).savefig(args.out or "curves.png")
+        summary = summarise(groups, args.y) if tabulates or args.y == "return" else None
+        if summary and args.csv:
+            write_csv(summary, args.csv)
+        if summary and args.table:
+            print(markdown(summary))
+        if args.out or not tabulates:
+            draw(groups, args.x, args.y, args.window, summary).savefig(args.out or "curves.png")
     except (ValueError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -2,14 +2,17 @@
 
 python tools/sweep.py --seeds 1 2 3 --vary gamma=0.9,0.99 --out runs/gamma -- rdpg.py --warmup 500
 python tools/sweep.py --vary env=Pong,Breakout --vary double=on,off --out runs/q -- ddqn_atari.py
+python tools/sweep.py --seeds 1 2 3 4 5 --out runs/idea -- ddqn_atari.py mine.py --env CartPole-v1
 
-The same command again finishes what is unfinished.
+The first script and the first values are the baseline. The same command again finishes what is
+unfinished.
 """
 
 import argparse
 import contextlib
 import csv
 import itertools
+import json
 import math
 import os
 import re
@@ -26,6 +29,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 from common.errors import UsageError  # noqa: E402
 from common.flags import count, positive_count  # noqa: E402
+from common.harness.checkpoint import write_atomically  # noqa: E402
 from common.harness.cli import FREE_ON_RESUME  # noqa: E402
 from common.harness.exits import exit_code, say  # noqa: E402
 from common.harness.folder import checkpoint_to_resume, lock_folder, recorded_source, source_facts  # noqa: E402
@@ -36,10 +40,12 @@ from common.machine import cpu_count  # noqa: E402
 from common.settings import OF_A_RELEASE  # noqa: E402
 from tools import plot  # noqa: E402
 from tools.loading.scripts import load_script  # noqa: E402
+from tools.plotting.logs import SCORE_FILE  # noqa: E402
 
 Parse = Callable[[list[str]], argparse.Namespace]
 SWITCH = {"on": True, "true": True, "yes": True, "1": True}
 SWITCH |= {"off": False, "false": False, "no": False, "0": False}
+PLAYED = ".played.json"  # what an evaluation prints, until it has ended well
 SECONDS_TO_SAVE = 60
 SECONDS_BETWEEN_LINES = 20  # of progress, where there is no terminal for a bar
 
@@ -49,6 +55,7 @@ class Job(NamedTuple):
     label: str  # in the table and the plot
     flags: list[str]
     settings: argparse.Namespace
+    script: Path
 
 
 @contextlib.contextmanager
@@ -130,11 +137,46 @@ def code_of(path: Path) -> str | None:
     return source_facts(str(path), with_core=not is_bundle).get("code")
 
 
-def plan(args: argparse.Namespace, script: dict[str, Any], base: list[str]) -> list[Job]:
-    """Every run, once the script has accepted its flags, its folder and its environment."""
+def scripts_and_flags(command: list[str]) -> tuple[list[str], list[str]]:
+    names = list(itertools.takewhile(lambda word: not word.startswith("-"), command))
+    if not names:
+        raise UsageError("name a script after --, and then its flags")
+    return names, command[len(names) :]
+
+
+def plan(args: argparse.Namespace) -> list[Job]:
+    """Every run, once its script has accepted its flags, its folder and its environment."""
+    (names, base), jobs = scripts_and_flags(args.command), []
+    loaded = [load_script(name) for name in names]
+    stems = [path.stem for path, _ in loaded]
+    if len({path.resolve() for path, _ in loaded}) < len(loaded):
+        raise UsageError("a script is named twice. Name each once")
+    for name, (path, script) in zip(names, loaded, strict=True):
+        if not {"parse_args", "build_envs", "build_agent", "load_policy"} <= script.keys():
+            raise UsageError(
+                f"{name} keeps no run folder. Use a script or a full bundle, not --bare"
+            )
+        title = path.stem if stems.count(path.stem) == 1 else name.removesuffix(".py")
+        # The baseline's folders are named as if it ran alone, so a variant can be added later.
+        prefix = [f"variant={title}"] if jobs else []
+        jobs += plan_for(args, path, script, base, [title] if names[1:] else [], prefix)
+    if len({job.folder for job in jobs}) < len(jobs):
+        raise UsageError("two values differ only in punctuation, and would share a folder")
+    return jobs
+
+
+def plan_for(
+    args: argparse.Namespace,
+    path: Path,
+    script: dict[str, Any],
+    base: list[str],
+    title: list[str],
+    prefix: list[str],
+) -> list[Job]:
+    """One script's runs. `title` starts their labels, and `prefix` their folders' names."""
     parse, jobs = script["parse_args"], []
     seen: dict[str, list[str]] = {}
-    code = code_of(Path(script["__file__"]))
+    code = code_of(path)
     if own := {flag.split("=")[0] for flag in base} & {"--seed", "--run-dir", "--eval"}:
         raise UsageError(f"leave {own.pop()} out of the script's flags: see --seeds and --out")
     axes = [choices_of(vary, parse) for vary in args.vary]
@@ -151,15 +193,17 @@ def plan(args: argparse.Namespace, script: dict[str, Any], base: list[str]) -> l
         with output_to_stderr(), Task(settings) as task:
             envs = task.own(script["build_envs"](settings, task.make_env, training=False))
             script["build_agent"](settings, envs, 0)
-        label = " ".join(name for name in names if not name.startswith("env=")) or settings.script
+        words = [*title, *(name for name in names if not name.startswith("env="))]
+        label = " ".join(words) or path.stem
         for seed in dict.fromkeys(args.seeds):
-            folder = args.out / re.sub(r"[^\w.=+-]+", "_", "_".join([*names, f"seed={seed}"]))
+            folder = args.out / re.sub(
+                r"[^\w.=+-]+", "_", "_".join([*prefix, *names, f"seed={seed}"])
+            )
             whole = [*base, *flags, "--seed", str(seed), "--resume", "--run-dir", str(folder)]
             if (folder / ".lock").exists():
                 wait_until_free(folder)
-            jobs.append(check_unchanged(Job(folder, label, whole, parse(whole)), settings, code))
-    if len({job.folder for job in jobs}) < len(jobs):
-        raise UsageError("two values differ only in punctuation, and would share a folder")
+            job = Job(folder, label, whole, parse(whole), path)
+            jobs.append(check_unchanged(job, settings, code))
     return jobs
 
 
@@ -179,38 +223,70 @@ def steps_of(job: Job) -> int:
     return 0
 
 
-def launch(path: Path, job: Job) -> subprocess.Popen[bytes]:
+def is_scored(job: Job) -> bool:
+    """Whether its final evaluation is of the run as it now stands."""
+    saved = checkpoint_to_resume(job.folder, job.settings)
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        return bool(json.loads((job.folder / SCORE_FILE).read_bytes())["step"] == saved["step"])
+    return False
+
+
+def launch(job: Job, evaluates: bool) -> subprocess.Popen[bytes]:
     job.folder.mkdir(parents=True, exist_ok=True)
     search = filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])  # a copy needs common/ too
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(search), IN_A_SWEEP: "1"}
-    with (job.folder / "output.txt").open("ab") as log:
-        command = [sys.executable, str(path), *job.flags]
+    flags, settings = job.flags, job.settings
+    if evaluates:  # on episodes that neither trained the agent nor chose it
+        flags = ["--eval", str(job.folder), "--eval-episodes", str(settings.eval_episodes)]
+        flags += ["--env", settings.env, "--env-kwargs", json.dumps(settings.env_kwargs or {})]
+    printed = job.folder / (PLAYED if evaluates else "output.txt")
+    with (
+        (job.folder / "output.txt").open("ab") as log,
+        printed.open("wb" if evaluates else "ab") as out,
+    ):
+        command = [sys.executable, str(job.script), *flags]
         return subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment
+            command, stdin=subprocess.PIPE, stdout=out, stderr=log, env=environment
         )
 
 
-def run_all(path: Path, jobs: list[Job], at_once: int) -> list[Job]:
+def keep_score(job: Job) -> None:
+    """What the evaluation printed, with how far the run had got."""
+    saved = checkpoint_to_resume(job.folder, job.settings)
+    *_, printed = (job.folder / PLAYED).read_text("utf-8", "replace").splitlines()
+    stamp = {"step": saved.get("step", 0), "training_episodes": saved.get("episodes", 0)}
+    write_atomically(job.folder / SCORE_FILE, json.dumps(json.loads(printed) | stamp).encode())
+    (job.folder / PLAYED).unlink()
+
+
+def run_all(jobs: list[Job], at_once: int) -> list[Job]:
     """Returns the runs that failed. After Ctrl-C it waits for each run to save, and raises."""
-    waiting, failed = [job for job in jobs if not is_finished(job)], []
+    stages = [(job, is_finished(job)) for job in jobs]  # and whether it is only to be evaluated
+    waiting, failed = [(job, done) for job, done in stages if not (done and is_scored(job))], []
     say(f"{len(jobs)} runs, {len(jobs) - len(waiting)} of them finished; {at_once} at a time")
-    code = code_of(path)
-    running: dict[subprocess.Popen[bytes], Job] = {}
+    codes = {path: code_of(path) for path in {job.script for job in jobs}}
+    running: dict[subprocess.Popen[bytes], tuple[Job, bool]] = {}
     total, stop, told = sum(job.settings.total_steps for job in jobs), StopFlag(), time.monotonic()
     bar = tqdm(total=total, unit=" steps", unit_scale=True, disable=None, dynamic_ncols=True)
     with bar, stop.catching_signals():
         try:
             while (waiting or running) and not stop.signal:
                 while waiting and len(running) < at_once:
-                    if code_of(path) != code:
-                        raise UsageError(f"{path} or common/ was edited. Undo that to go on")
-                    running[launch(path, waiting[0])] = waiting[0]
-                    say(f"started {waiting.pop(0).folder}")
+                    job, evaluates = waiting.pop(0)
+                    if code_of(job.script) != codes[job.script]:
+                        raise UsageError(f"{job.script} or common/ was edited. Undo that to go on")
+                    running[launch(job, evaluates)] = job, evaluates
+                    say(f"{'evaluating' if evaluates else 'started'} {job.folder}")
                 time.sleep(0.25)
                 for process in [p for p in running if p.poll() is not None and not stop.signal]:
-                    job = running.pop(process)
-                    failed += [job] if process.returncode else []
-                    say(f"{'FAILED' if process.returncode else 'ended'} {job.folder}")
+                    job, evaluated = running.pop(process)
+                    if process.returncode:
+                        failed.append(job)
+                        say(f"FAILED {job.folder}")
+                    elif evaluated:
+                        keep_score(job)
+                    else:
+                        waiting.insert(0, (job, True))
                 bar.update((steps := sum(map(steps_of, jobs))) - bar.n)
                 if bar.disable and time.monotonic() > told + SECONDS_BETWEEN_LINES:
                     say(f"{steps:,} of {total:,} steps")
@@ -226,21 +302,16 @@ def run_all(path: Path, jobs: list[Job], at_once: int) -> list[Job]:
 
 
 def sweep(args: argparse.Namespace) -> int:
-    (name, *base), cores = args.command, cpu_count()
-    runs = len(set(args.seeds)) * math.prod(len(values_of(vary)) for vary in args.vary)
+    (names, _), cores = scripts_and_flags(args.command), cpu_count()
+    runs = len(names) * len(set(args.seeds)) * math.prod(len(values_of(vary)) for vary in args.vary)
     share = max(cores // min(args.jobs or cores, runs), 1)
     with cores_granted(share):
-        path, script = load_script(name)
-        if not {"parse_args", "build_envs", "build_agent", "load_policy"} <= script.keys():
-            raise UsageError(
-                f"{name} keeps no run folder. Use a script or a full bundle, not --bare"
-            )
-        jobs = plan(args, script, base)
+        jobs = plan(args)
         workers = {job.settings.processes for job in jobs if "processes" in job.settings}
         widest = max([share, *workers])
         if workers == {1}:
             say("each run has one A3C worker. For more, give the script --processes")
-        failed = run_all(path, jobs, args.jobs or max(cores // widest, 1))
+        failed = run_all(jobs, args.jobs or max(cores // widest, 1))
 
     if done := [job for job in jobs if job not in failed]:
         folders, labels = [str(job.folder.absolute()) for job in done], [job.label for job in done]
@@ -264,7 +335,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--vary", action="append", default=[], metavar="FLAG=A,B", help="on,off for a switch")
     add("--out", type=Path, required=True, metavar="DIR", help="for the run folders and the plot")
     add("--jobs", type=positive_count, metavar="N", help="runs at once; default: all that fit")
-    add("command", nargs="+", metavar="SCRIPT", help="after --, a script and its flags")
+    add("command", nargs="+", metavar="SCRIPT", help="after --, the scripts and their flags")
     return parser
 
 

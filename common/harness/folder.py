@@ -31,6 +31,7 @@ RUN_FILES = (
     "progress.csv",
     "eval.csv",
     "replay.pt",
+    "score.json",
 )
 
 

@@ -167,7 +167,7 @@ def test_missing_extras_give_the_install_command(refused, trained, monkeypatch):
 
 def test_a_replay_beyond_the_ram_is_refused_with_both_sizes(refused, monkeypatch):
     monkeypatch.setattr("common.harness.memory.memory_bytes", lambda: (16e9, 1e9))
-    refused("ddqn_atari", ["--buffer-size", "1e8", "--total-steps", "1e9"], "706.7 GB", "16.0 GB")
+    refused("ddqn_atari", ["--buffer-size", "1e8", "--total-steps", "1e9"], "707.1 GB", "16.0 GB")
     refused("rdpg", ["--buffer-size", "1e9", "--total-steps", "1e9"], "61.0 GB", "16.0 GB")
 
 

@@ -17,6 +17,7 @@ from helpers import (
     rows,
     scores,
     settings,
+    table_in,
 )
 
 from common import atari
@@ -99,13 +100,14 @@ def test_a_released_sweep_goes_on_with_a_new_seed_and_plots_under_todays_names(c
     before = contents("out/seed=1")
     command = "--seeds", "1", "2", "--out", "out", "--", script, *flags, "--target-tau", "0"
     assert sweep.main(command) == 0
-    old, new = capfd.readouterr().out.splitlines()[2:]
-    assert "earlier release" in old and "earlier" not in new and contents("out/seed=1") == before
+    old, new = (row[1] for row in table_in(capfd.readouterr().out))
+    assert "earlier release" in old and "earlier" not in new
+    assert contents("out/seed=1").items() >= before.items()
 
     flags = " ".join(CASES["fd78cd6/rdpg-fast"][1:]).replace("--tau 0.2", "--target-tau 0.5")
     assert main("rdpg", *flags.split(), "--run-dir", "new") == 0
     assert plot.main(["old", "new", "--table"]) == 0
-    labels = [row.split(" | ")[1].split() for row in capfd.readouterr().out.splitlines()[2:]]
+    labels = [row[1].split() for row in table_in(capfd.readouterr().out)]
     differences = [[word for word in label[1:] if "tau" in word] for label in labels]
     assert differences == [["target_tau=0.2"], ["target_tau=0.5"]]
 

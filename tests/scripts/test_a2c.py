@@ -52,7 +52,7 @@ def test_a_time_limit_bootstraps_from_the_last_frames(scripted):
         return torch.zeros(len(frames), 3), 10.0 * (depth == 3)
 
     network.normalizer = actor_critic("small").normalizer
-    _, _, _, *rest = rollout_of(network, "--max-episode-steps", "2", steps=4)
+    _, _, _, *rest, _ = rollout_of(network, "--max-episode-steps", "2", steps=4)
     assert a2c.n_step_returns(*rest, 0.5)[:, 0].tolist() == [4, 6, 4, 6]
 
 
@@ -76,7 +76,7 @@ def test_loss_terms_are_means_over_steps_and_games():
 def one_step_rollout(logits, value, reward=0.0):
     """Action 0 ends the episode."""
     zeros = torch.zeros(1, 1)
-    ended = zeros + reward, zeros.bool(), zeros, zeros[0]
+    ended = zeros + reward, zeros.bool(), zeros, zeros[0], None
     return a2c.Rollout(logits[None, None], value[None], zeros.long(), *ended)
 
 

@@ -120,3 +120,9 @@ def logged_a_loss(folder):
     return any(
         cell for name, cell in rows(Path(folder, "progress.csv"))[-1].items() if "loss" in name
     )
+
+
+def table_in(output):
+    """The cells of each row of a Markdown table, less its headings."""
+    lines = [line for line in output.splitlines() if line.startswith("| ")]
+    return [line[2:-2].split(" | ") for line in lines[2:]]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, tiny
+from helpers import ROOT, rows, table_in, tiny
 from toy_envs import Counter
 
 import rdpg
@@ -33,10 +33,10 @@ def test_the_table_groups_seeds_and_tells_experiments_apart(capsys):
     write_run("e", [])
     assert plot.main(["?", "--table"]) == 0
     out, err = capsys.readouterr()
-    assert out.splitlines()[2:] == [
-        "| Pong | ddqn_atari double=True | 2 | 1,500 | 14.6 ± 1.4 | 100% |",
-        "| Pong | ddqn_atari double=False | 1 | 100 | -20.7 (only 10) | 0% |",
-        "| Qbert (sticky actions) | ddqn_atari | 1 | 1,000 | 5.0 |  |",
+    assert [[*row[:5], row[-1]] for row in table_in(out)] == [
+        ["Pong", "ddqn_atari double=True", "2", "1,500", "14.6", "100%"],
+        ["Pong", "ddqn_atari double=False", "1", "100", "-20.7 (only 10)", "0%"],
+        ["Qbert (sticky actions)", "ddqn_atari", "1", "1,000", "5.0", ""],
     ]
     assert "e has finished no episode" in err and not Path("curves.png").exists()
 
@@ -49,9 +49,9 @@ def test_a_sweep_is_looked_into_and_annealed_budgets_are_told_apart(capsys):
             f"sweep/{name}", [1], env, script="a3c_discrete", anneal_lr=True, total_steps=budget
         )
     assert plot.main(["*", "--table"]) == 0
-    assert [line.split(" | ")[:3] for line in capsys.readouterr().out.splitlines()[2:]] == [
-        ["| Qbert", "a3c_discrete total_steps=30", "2"],
-        ["| Qbert", "a3c_discrete total_steps=300", "1"],
+    assert [row[:3] for row in table_in(capsys.readouterr().out)] == [
+        ["Qbert", "a3c_discrete total_steps=30", "2"],
+        ["Qbert", "a3c_discrete total_steps=300", "1"],
     ]
 
 
@@ -59,7 +59,7 @@ def rows_of(capsys, *argv):
     """The label and the number of seeds in each row of the table."""
     capsys.readouterr()
     assert plot.main([*argv, "--table"]) == 0
-    return [" ".join(row.split(" | ")[1:3]) for row in capsys.readouterr().out.splitlines()[2:]]
+    return [" ".join(row[1:3]) for row in table_in(capsys.readouterr().out)]
 
 
 def test_an_edited_script_is_told_from_the_original_and_a_comment_is_no_edit(capsys):
@@ -218,7 +218,7 @@ def test_what_is_wrong_with_a_file_is_named(text, words, capsys):
 def test_the_table_shows_the_value_that_is_asked_for(y, shown, capsys):
     write_run("a", [-20] * 3, env="CartPole-v1")
     assert plot.main(["a", "--table", "--y", y]) == 0
-    header, _, row = capsys.readouterr().out.splitlines()
+    header, _, row, *_ = capsys.readouterr().out.splitlines()
     assert row.split(" | ")[4] == shown and y in header and "episodes" not in header
     assert (
         plot.main(["a", "--table", "--y", "nothing"])
@@ -231,3 +231,50 @@ def test_a_label_stays_text_in_a_table(capsys):
     write_run("a", [1])
     assert plot.main(["a", "--table", "--label", r"![x](y) _a_ b_c &lt; ~~d~~ \|"]) == 0
     assert r"!\[x\](y) \_a\_ b_c \&lt; \~\~d\~\~ \\\|" in capsys.readouterr().out
+
+
+def write_study(seeds=5):
+    """On both tasks every run of "new" beats every run of "old", on scales far apart."""
+    for env, unit in ("CartPole-v1", 100), ("Acrobot-v1", 1):
+        for gamma, level in (0.9, 0), (0.99, 6):
+            for seed in range(seeds):
+                name = f"{env}-{gamma}-{seed}"
+                write_run(name, [-1] * 3, env, gamma=gamma, seed=seed)
+                score = {"mean": unit * (level + seed), "training_episodes": 3}
+                Path(name, "score.json").write_text(json.dumps(score))
+
+
+def test_the_table_compares_final_evaluations_on_each_task_and_over_all(capsys):
+    write_study()
+    assert plot.main(["*-v1-*", "--table", "--csv", "runs.csv"]) == 0
+    out = capsys.readouterr().out
+    assert [(row[0], row[4], row[6]) for row in table_in(out)] == [
+        ("Acrobot-v1", "2.0", "baseline"),
+        ("Acrobot-v1", "8.0", "1.00, better"),
+        ("CartPole-v1", "200.0", "baseline"),
+        ("CartPole-v1", "800.0", "1.00, better"),
+        ("all tasks", "0.20", "baseline"),
+        ("all tasks", "0.80", "1.00, better"),
+    ]
+    assert table_in(out)[0][5] == "0.3 to 3.7" and "0 is its worst run here" in out
+    written = rows("runs.csv")
+    assert len(written) == 20 and (written[-1]["seed"], written[-1]["score"]) == ("4", "1000.0")
+    assert plot.main(["*-v1-*", "--csv", "Acrobot-v1-0.9-0/monitor.csv"]) == 2
+
+
+def test_the_picture_has_each_interval():
+    write_study()
+    groups = plot.group([read_run(path) for path in sorted(Path().iterdir())])
+    *_, overall = plot.draw(groups, "steps", "return", 1, plot.summarise(groups, "return")).axes
+    (low, _), (high, _) = overall.collections[1].get_segments()[0]
+    assert overall.get_title() == "all tasks" and 0.6 < low < 0.8 < high < 1
+
+
+def test_few_seeds_get_no_interval_and_a_stale_evaluation_is_not_used(capsys):
+    write_study(seeds=3)
+    with open("Acrobot-v1-0.9-0/monitor.csv", "a") as file:
+        file.write("-1,10,24,40\n")
+    assert plot.main(["*", "--table"]) == 0
+    out = capsys.readouterr().out
+    assert {row[5] for row in table_in(out)} == {"too few seeds"} and "needs 5 seeds" in out
+    assert "last 100 episodes" in out and "1 of the runs lack a final evaluation" in out

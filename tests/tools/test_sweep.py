@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, contents, load, tiny
+from helpers import ROOT, contents, load, scores, table_in, tiny
 from processes import wait_for
 
 from tools import sweep
@@ -26,7 +26,7 @@ def main(*argv):
 
 def planned(*argv):
     args = sweep.make_parser().parse_args(["--out", "out", *argv])
-    return sweep.plan(args, sweep.load_script(args.command[0])[1], args.command[1:])
+    return sweep.plan(args)
 
 
 def test_every_combination_is_planned_with_switches_and_environments():
@@ -72,6 +72,9 @@ def test_a_switch_with_no_negative_and_values_in_json_can_vary():
         ("--vary lstm-size=8,5000 -- rdpg.py", "2,048"),
         ("--vary warmup=10,1e7 -- ddqn_atari.py --env CartPole-v1", "--buffer-size"),
         ("-- ppo.py", "ppo.py"),
+        ("-- rdpg.py rdpg", "twice"),
+        ("-- --gamma 0.9", "name a script"),
+        ("-- rdpg.py a3c_continuous.py --lstm-size 8", "--lstm-size"),
     ],
 )
 def test_bad_input_is_refused_before_anything_trains(words, cause, capsys):
@@ -92,14 +95,14 @@ def test_a_failed_run_of_an_edited_copy_is_named_and_finished_later(capfd):
     assert main(*command) == 1
     out, err = capfd.readouterr()
     assert "gamma=0.5" in out and "gamma=0.25" not in out
-    assert all(line.startswith("|") for line in out.splitlines())
+    assert out.startswith("| task |") and "IQM of the final evaluation" in out
     assert "gamma=0.25_seed=1" in err.splitlines()[-1] and "an edit that breaks" in err
     assert Path("out/curves.png").stat().st_size
 
     finished = contents("out/gamma=0.5_seed=1")
     Path("mended").touch()
     assert main(*command) == 0
-    assert len(capfd.readouterr().out.splitlines()) == 4
+    assert len(table_in(capfd.readouterr().out)) == 2
     assert contents("out/gamma=0.5_seed=1") == finished
     assert load("out/gamma=0.25_seed=1")["config"]["gamma"] == 0.25
 
@@ -150,3 +153,19 @@ def test_ctrl_c_saves_every_run_and_starts_no_more():
         last_episode = int(log.read_text().splitlines()[-1].split(",")[-1])
         assert load(log.parent)["step"] >= last_episode > 0
         assert json.loads((log.parent / "config.json").read_text())["seed"] in (1, 2)
+
+
+def test_a_variant_joins_a_finished_baseline_and_both_are_scored_on_fresh_episodes(capfd):
+    Path("mine.py").write_text((ROOT / "a2c_atari.py").read_text("utf-8") + "\nX = 1\n", "utf-8")
+    before, flags = ("--seeds", 5, "--out", "out", "--"), tiny("a2c_atari", "--env", "CartPole-v1")
+    flags += ["--max-episode-steps", "99", "--eval-episodes", "7"]
+    assert main(*before, "a2c_atari.py", *flags) == 0
+    baseline = contents("out/seed=5")
+    capfd.readouterr()
+    assert main(*before, "a2c_atari.py", "mine.py", *flags) == 0
+    first, second = table_in(capfd.readouterr().out)
+    assert contents("out/seed=5") == baseline and Path("out/variant=mine_seed=5").is_dir()
+    played = scores("a2c_atari", "out/seed=5", capfd, "--eval-episodes", 7)["mean"]
+    assert (first[1], first[4], first[6]) == ("a2c_atari", f"{played:.1f}", "baseline")
+    assert (second[1], second[6]) == ("mine", "0.50, not told apart")
+    assert main(*before, "mine.py", "a2c_atari.py", *flags) == 2

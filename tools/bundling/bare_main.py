@@ -1,4 +1,4 @@
-"""A short main: it prints returns as training goes, and saves the agent."""
+"""A short main: it prints losses and returns as training goes, and saves the agent."""
 
 import argparse
 import math
@@ -41,16 +41,22 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 
 
 def follow(reports: Iterator[Report], step: Tensor, total_steps: int, name: str = "") -> None:
-    """Take reports up to `total_steps`, and print the last 20 episodes' mean as it goes."""
+    """Take reports up to `total_steps`, and print the losses and the last 20 episodes' mean."""
     returns: list[float] = []
+    latest: dict[str, float] = {}
     next_print = 0.0
     while step < total_steps:
         _, episodes, losses = next(reports)
         if not all(map(math.isfinite, losses.values())):
             raise RunError(f"NaN or infinity in {losses}. Lower the learning rate")
+        latest |= losses
         returns = (returns + [episode.score for episode in episodes])[-20:]
         if returns and ((episodes and time.monotonic() > next_print) or step >= total_steps):
-            print(f"{name}step {step} | return {np.mean(returns):.4g}", flush=True)
+            cells = [f"{key} {value:.4g}" for key, value in latest.items()]
+            print(
+                " | ".join([f"{name}step {step}", *cells, f"return {np.mean(returns):.4g}"]),
+                flush=True,
+            )
             next_print = time.monotonic() + 2
 
 

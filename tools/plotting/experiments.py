@@ -2,8 +2,10 @@
 
 import hashlib
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -36,12 +38,14 @@ def name_of(log: Log) -> Path:
     return path.with_name(re.sub(r"[._-]?(monitor)?\.\w+$", "", path.name) or path.name)
 
 
-def shortest_tail(path: Path, others: list[Path]) -> str:
-    """As few of the path's last parts as tell it from the others."""
-    for length in range(1, len(path.parts)):
-        if all(other == path or other.parts[-length:] != path.parts[-length:] for other in others):
-            return "/".join(path.parts[-length:])
-    return path.as_posix()
+def shortest_tails(paths: Iterable[Path]) -> dict[Path, str]:
+    """For each path, as few of its last parts as tell it from the others."""
+    tails = {path: [path.parts[-n:] for n in range(1, len(path.parts))] for path in paths}
+    counts = Counter(tail for own in tails.values() for tail in own)
+    return {
+        path: next(("/".join(tail) for tail in own if counts[tail] == 1), path.as_posix())
+        for path, own in tails.items()
+    }
 
 
 def without_number(log: Log) -> Path:
@@ -58,56 +62,85 @@ def zoo_settings(log: Log) -> str:
     return hashlib.sha256(saved).hexdigest()[:6]
 
 
-def foreign_label(log: Log, others: list[Log]) -> str:
+def foreign_labels(logs: list[Log]) -> dict[Path, str]:
     """Another library's run has only its path to go by."""
-    foreign = [other for other in others if "script" not in other.config]
-    label = shortest_tail(without_number(log), [without_number(other) for other in foreign])
-    kin = [other for other in foreign if without_number(other) == without_number(log)]
-    retuned = any(zoo_settings(other) != zoo_settings(log) for other in kin)
-    return f"{label} config={zoo_settings(log)}" if retuned else label
+    facts = [(log.path, without_number(log), zoo_settings(log)) for log in logs]
+    tails = shortest_tails(stem for _, stem, _ in facts)
+    tunings = Counter(stem for stem, _ in {(stem, settings) for _, stem, settings in facts})
+    return {
+        path: f"{tails[stem]} config={settings}" if tunings[stem] > 1 else tails[stem]
+        for path, stem, settings in facts
+    }
 
 
-def label_of(log: Log, others: list[Log]) -> str:
-    """The script, and the settings that tell this run from that script's other runs."""
-    config = log.config
-    if "script" not in config:
-        return foreign_label(log, others)
-    kin = [other.config for other in others if other.config.get("script") == config["script"]]
-    presets = {other.get("preset") for other in kin}
-    kin = [other for other in kin if other.get("preset") == config.get("preset")]
-    ignored = INCIDENTAL - ({"total_steps"} if config.get("anneal_lr") else set())  # sets its slope
-    differing = [k for k in config if k not in ignored and any(o.get(k) != config[k] for o in kin)]
-    differing = ["preset"] * (len(presets) > 1) + differing
-    script = config["script"]
-    if "code" in differing:  # an edited copy goes by its file's name, if that is enough
-        same_code = [other for other in kin if other.get("code") == config["code"]]
-        files = sorted(other.get("file", f"{script}.py") for other in same_code)
-        file = f"{script}.py" if f"{script}.py" in files else files[0]
-        script = file.removesuffix(".py")
-        if all(
-            other in same_code or other.get("file", f"{config['script']}.py") != file
-            for other in kin
-        ):
-            differing.remove("code")
-    return " ".join([script, *(f"{name}={config[name]}" for name in differing)])
+def labels_among_kin(kin: list[Log], names_preset: bool) -> dict[Path, str]:
+    """For runs of one script and preset: the script, and the settings that tell each apart."""
+    configs, script, labels = [log.config for log in kin], kin[0].config["script"], {}
+    names = {name for config in configs for name in config}
+    varied = {k for k in names if any(config.get(k) != configs[0].get(k) for config in configs)}
+    files, codes = defaultdict(set), defaultdict(set)  # of each code, and in each file
+    for config in configs:
+        file = config.get("file", f"{script}.py")
+        files[config.get("code")].add(file)
+        codes[file].add(config.get("code"))
+    for path, config, _ in kin:
+        ignored = INCIDENTAL - ({"total_steps"} if config.get("anneal_lr") else set())  # its slope
+        differing = [k for k in config if k in varied and k not in ignored]
+        differing, name = ["preset", *differing] if names_preset else differing, script
+        if "code" in differing:  # an edited copy goes by its file's name, if that is enough
+            own = files[config["code"]]
+            name = script if f"{script}.py" in own else min(own).removesuffix(".py")
+            if len(codes[f"{name}.py"]) == 1:
+                differing.remove("code")
+        labels[path] = " ".join([name, *(f"{k}={config[k]}" for k in differing)])
+    return labels
+
+
+def labels_of(logs: list[Log]) -> dict[Path, str]:
+    """For the runs of one task."""
+    labels = foreign_labels([log for log in logs if "script" not in log.config])
+    families: dict[str, dict[Any, list[Log]]] = defaultdict(lambda: defaultdict(list))
+    for log in (log for log in logs if "script" in log.config):
+        families[log.config["script"]][log.config.get("preset")].append(log)
+    for presets in families.values():
+        for kin in presets.values():
+            labels |= labels_among_kin(kin, names_preset=len(presets) > 1)
+
+    tails, seeds = shortest_tails(map(name_of, logs)), defaultdict(list)
+    for log in logs:
+        alike = seeds[labels[log.path], beginning(log)]
+        if any(repeats(log, other) for other in alike):
+            labels[log.path] += f" ({tails[name_of(log)]})"
+        else:
+            alike.append(log)
+    return labels
+
+
+def beginning(log: Log) -> str:
+    """What a run has in common with a copy of it."""
+    if "script" in log.config:
+        return str(log.config.get("seed", log.path))
+    return str([log.episodes[name][:1] for name in "rt"])
 
 
 def repeats(log: Log, other: Log) -> bool:
-    """Whether this is no new seed: it has the other's, or began as a copy of it."""
-    if "script" in log.config:
-        return "seed" in log.config and log.config["seed"] == other.config.get("seed")
+    """Whether, of two that begin alike, this is no new seed."""
     shared = min(len(log.episodes["t"]), len(other.episodes["t"]))
-    return all(np.array_equal(log.episodes[k][:shared], other.episodes[k][:shared]) for k in "rt")
+    is_copy = all(
+        np.array_equal(log.episodes[k][:shared], other.episodes[k][:shared]) for k in "rt"
+    )
+    return is_copy or "script" in log.config
 
 
 def group(logs: list[Log], labels: list[str] | None = None) -> Groups:
     """`labels` are the user's own, one a run. Runs that are given the same one are pooled."""
+    tasks: dict[str, list[Log]] = defaultdict(list)
+    for log in logs:
+        tasks[task_of(log)].append(log)
+    given = dict(zip([log.path for log in logs], labels or [], strict=False))
     groups: Groups = defaultdict(lambda: defaultdict(list))
-    for i, log in enumerate(logs):
-        task = task_of(log)
-        others = [other for other in logs if task_of(other) == task]
-        label = labels[i] if labels else label_of(log, others)
-        if not labels and any(repeats(log, other) for other in groups[task].get(label, [])):
-            label += f" ({shortest_tail(name_of(log), [name_of(other) for other in others])})"
-        groups[task][label].append(log)
+    for task, runs in tasks.items():
+        names = given or labels_of(runs)
+        for log in runs:
+            groups[task][names[log.path]].append(log)
     return groups

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 Columns = dict[str, np.ndarray]
+SCORE_FILE = "score.json"
 WHOLE_COLUMNS = {"l", "step", "episodes", "update"}
 GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")  # 1,234 or 1.234: a fraction or a thousand
 
@@ -153,15 +154,29 @@ def read_series(log: Log, name: str) -> Columns:
     folder = log.path if log.path.is_dir() else log.path.parent
     if not (folder / "progress.csv").is_file():
         raise LogError(f"{folder} has no progress.csv, so only --y return can be drawn")
-    _, progress = read_table(folder / "progress.csv", {"step", "seconds"}, {name})
+    column = name.lower()  # as `read_table` gives the headings
+    _, progress = read_table(folder / "progress.csv", {"step", "seconds"}, {column})
     if name == "eval":
         _, table = read_table(folder / "eval.csv", {"step", "mean"}, set())
         seconds = np.interp(table["step"], [0, *progress["step"]], [0, *progress["seconds"]])
         return {"y": table["mean"], "step": table["step"], "t": seconds}
-    if name not in progress:
+    if column not in progress:
         header = read_text(folder / "progress.csv").splitlines()[0]
         raise LogError(f"{folder} logs no {name!r}. --y takes return, eval, {header}")
-    logged = ~np.isnan(progress[name])
+    logged = ~np.isnan(progress[column])
     return {
-        key: progress[c][logged] for key, c in [("y", name), ("step", "step"), ("t", "seconds")]
+        key: progress[c][logged] for key, c in [("y", column), ("step", "step"), ("t", "seconds")]
     }
+
+
+def final_evaluation(log: Log) -> float | None:
+    """The mean that a sweep measured as the run ended. None if there is none, or it trained on."""
+    file = (log.path if log.path.is_dir() else log.path.parent) / SCORE_FILE
+    if not file.is_file():
+        return None
+    try:
+        score = json.loads(file.read_bytes())
+        is_current = score["training_episodes"] == len(log.episodes["r"])
+        return float(score["mean"]) if is_current else None
+    except (ValueError, KeyError, TypeError):
+        raise LogError(f"{file} is damaged. Delete it, and launch the sweep again") from None
