@@ -11,7 +11,7 @@ ifneq ($(TORCH_INDEX),$(CHOSEN_INDEX))
 REMOVE_TORCH := $(BIN)/python -m pip uninstall --yes torch
 endif
 
-.PHONY: demo test lint check-source traps test-cuda test-slurm
+.PHONY: demo test lint check-source traps test-patches test-cuda test-slurm
 
 # Train until the agent wins Pong, then film a game. If interrupted, it goes on where it was.
 demo: .venv/.installed
@@ -29,6 +29,10 @@ check-source: .venv/.installed-dev
 # Put each classic mistake in, and see its test fail for that reason.
 traps: check-source
 	$(BIN)/python tests/checks/traps.py
+
+# Apply each example of docs/extending.md, and see it learn.
+test-patches: .venv/.installed-dev
+	$(BIN)/python -m pytest tests/checks/patch_checks.py
 
 # Needs a GPU, and a torch with CUDA.
 test-cuda: .venv/.installed-dev

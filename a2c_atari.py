@@ -162,7 +162,7 @@ class Rollout(NamedTuple):
 
 
 def sample_action(logits: Tensor, rng: np.random.Generator) -> np.ndarray:
-    """(N,) actions, each drawn from the softmax of its row of the (N, A) logits."""
+    """(N,) actions, each drawn by `rng` from the softmax of its row of the (N, A) logits."""
     # The Gumbel-max trick: add noise, and take the largest.
     return np.argmax(logits.detach().cpu().numpy() + rng.gumbel(size=logits.shape), axis=-1)
 

@@ -178,7 +178,7 @@ def greedy_action(
 def ornstein_uhlenbeck(
     noise: np.ndarray, theta: Any, sigma: Any, rng: np.random.Generator
 ) -> np.ndarray:
-    """The next value of a random walk that is pulled back towards 0."""
+    """The next value of a random walk that is pulled back towards 0. It draws from `rng`."""
     return (1 - theta) * noise + sigma * rng.standard_normal(noise.shape)
 
 

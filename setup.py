@@ -18,8 +18,8 @@ FOR_THE_TOOLS += [
     "LICENSE",
     "requirements.txt",
     "tests/checks/traps.py",
+    "tests/exercises/*.py",
 ]
-FOR_THE_TOOLS += [f"tests/scripts/test_{name}.py" for name in ("a2c", "a3c", "ddqn", "rdpg")]
 
 
 class BuildBundles(build_py):

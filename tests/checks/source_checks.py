@@ -4,20 +4,23 @@ They are kept out of `make test`, which a harmless edit of a script must leave g
 """
 
 import importlib
+import json
 import re
 import runpy
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import ROOT, SCRIPTS, tiny
-from students import answer, hand_out, run_pytest
+from students import files_of
 from traps import TRAPS, source_with
 
 from benchmarks import ablate
-from tools import bundle, exercise
+from tools import bundle
+from tools.exercises import questions
 
 ABLATIONS = [(script, name) for script, all_ in ablate.INGREDIENTS.items() for name in all_]
 
@@ -70,13 +73,24 @@ def test_an_ablation_takes_its_ingredient_out(script, name, catch):
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_an_exercise_names_each_trap_within_its_blanks(script):
-    mistakes = exercise.mistakes_within(script, read(ROOT / f"{script}.py"))
-    assert len(mistakes) >= 5
-    for name, function in mistakes:
-        hand_out(script)
-        answer(script, function)
-        assert name in "".join(re.findall("known mistake: .*", run_pytest("-x", code=1))), name
+def test_an_exercise_catches_and_names_each_known_mistake(script):
+    book = json.loads(files_of(script, True)["answers.json"])
+    named = Counter(name for known in book["mistakes"].values() for name, _ in known)
+    listed = questions.mistakes_in(script, read(ROOT / f"{script}.py"))
+    unnamed = Counter(name for name, _, _ in listed) - named
+    assert len(named) >= 40 and not unnamed, list(unnamed)
+
+
+def test_each_listed_mistake_can_still_be_put_in():
+    texts = {script: read(ROOT / f"{script}.py") for script in SCRIPTS}
+    for function, mistakes in runpy.run_path(questions.QUESTIONS / "mistakes.py")[
+        "MISTAKES"
+    ].items():
+        having = [texts[script] for script in SCRIPTS if function in questions.EXERCISES[script]]
+        code = "".join(
+            questions.text_of(questions.functions_in(text)[function], text) for text in having
+        )
+        assert not [name for name, right, _ in mistakes if right not in code]
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

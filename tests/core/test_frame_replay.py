@@ -135,3 +135,27 @@ def test_rewards_are_scaled_as_they_are_sampled_and_the_padding_stays_0():
         1, np.random.default_rng(0), scaled=lambda r, terminal: r - 5 - 10 * terminal
     )
     assert batch.rewards.tolist() == [[-4, -14, 0]]
+
+
+def test_weights_choose_among_the_whole_transitions_and_indices_name_them():
+    replay, no = FrameReplay(6, 2, Spaces([1], 2), n_step=2), np.zeros(2, bool)
+    for time in range(9):  # the ring wraps, and times 4 to 6 can be sampled
+        seen = np.float32([[time], [time + 0.5]])
+        replay.new_priority = time
+        replay.add(seen, np.zeros(2), Step(seen + 1, np.zeros(2), no, no, no, seen + 1, []))
+    rng = np.random.default_rng(0)
+    batch = replay.sample(6000, rng, weights=replay.priorities)
+    times = batch.observation[:, 0].floor()
+    assert batch.probabilities.tolist() == pytest.approx((times / 30).tolist())
+    assert np.bincount(times.long()) / 6000 == pytest.approx(
+        np.array([0, 0, 0, 0, 4, 5, 6]) / 15, abs=0.02
+    )
+    uniform = replay.sample(50, rng)
+    assert uniform.probabilities.tolist() == pytest.approx([1 / 6] * 50)
+    replay.priorities[:] = 0
+    with pytest.raises(ValueError, match="not all 0"):
+        replay.sample(1, rng, weights=replay.priorities)
+    replay.priorities[uniform.indices[0]] = 1
+    assert (
+        replay.sample(9, rng, weights=replay.priorities).observation == uniform.observation[0]
+    ).all()

@@ -69,6 +69,8 @@ def test_every_command_parses(command, monkeypatch):
     elif program == "pip":
         assert argv[0] == "install"
         assert all((ROOT / word).is_file() for word in argv if word.endswith(".txt"))
+    elif program == "patch":
+        assert all((ROOT / word).is_file() for word in argv[2:])
     else:
         assert program in ("bash", "cd", "pytest", "jupyter")
 

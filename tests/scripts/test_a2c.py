@@ -140,3 +140,16 @@ def test_the_real_loop_learns_catch(catch, capsys):
     flags = "--num-envs 16 --num-steps 2 --gamma 0.9 --lr 1e-3 --total-steps 12000"
     train("a2c_atari", "run", *flags.split())
     assert scores("a2c_atari", "run/latest.pt", capsys, "--eval-episodes", 50)["mean"] >= 9
+
+
+def test_an_update_can_reproduce_the_policy_that_played(monkeypatch):
+    gaps = []
+
+    def update(agent, rollout, *_):
+        logits, _ = agent.network(rollout.observations.flatten(0, 1))
+        gaps.append((logits - rollout.logits.flatten(0, 1)).abs().max().item())
+        return {}
+
+    monkeypatch.setattr(a2c, "update", update)
+    assert train("a2c_atari", "run", "--env", "CartPole-v1")["model"]["normalizer.count"] > 50
+    assert max(gaps) < 1e-6

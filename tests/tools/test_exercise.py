@@ -31,7 +31,8 @@ def epsilon_at(step, warmup, initial, *falls):
 """,
     "a2c_atari": """
 def sample_action(logits, rng):
-    return torch.distributions.Categorical(logits=logits).sample().numpy()
+    sums = logits.detach().softmax(1).cumsum(1).numpy()
+    return (rng.random((len(logits), 1)) > sums[:, :-1]).sum(1)
 
 def n_step_returns(rewards, masks, cut_values, last_value, gamma):
     returns = [last_value]
@@ -118,9 +119,11 @@ def test_a_mistake_in_a_students_own_words_is_named_and_an_unknown_one_is_not():
     answer("ddqn_atari", wrong.format("target_q.amax(-1)"))
     output = run_pytest("-x", code=1)
     assert "known mistake: the target network also chose the action: this is plain DQN" in output
-    assert "argmax" not in output + Path("symptoms.json").read_text()
+    assert "argmax" not in output + Path("answers.json").read_text()
     answer("ddqn_atari", wrong.format("target_q.mean(-1)"))
-    assert "known mistake" not in run_pytest("-x", code=1)
+    output = run_pytest("-x", code=1)
+    assert "known mistake" not in output and "wrong: the targets" in output
+    assert "discount = [0.7, 0.4, 0]" in output and "right: [3.1, -4.4, 0.5]" in output
 
 
 def test_a_students_work_is_never_overwritten(capsys):

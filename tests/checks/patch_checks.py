@@ -1,0 +1,63 @@
+"""Each example of docs/extending.md applies, stays above the line, and learns. `make test-patches`.
+
+They are kept out of `make test`, which an edit of a script must leave green.
+"""
+
+import runpy
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT
+
+from common.frame_replay import Transitions
+
+PATCHES = {"quantile": "ddqn_atari", "prioritised": "ddqn_atari", "ppo": "a2c_atari"}
+every_patch = pytest.mark.parametrize("name", PATCHES)
+
+
+def patched(name):
+    script, patch = ROOT / f"{PATCHES[name]}.py", ROOT / "docs" / "patches" / f"{name}.patch"
+    subprocess.run(["patch", "--fuzz=0", "-o", "mine.py", script, patch], check=True)
+    with open("mine.py", encoding="utf-8") as file:
+        lower_halves = [
+            text.split("# ---- Running it")[1] for text in (file.read(), script.read_text("utf-8"))
+        ]
+    assert lower_halves[0] == lower_halves[1]
+    return runpy.run_path("mine.py")
+
+
+def built(script, *flags):
+    args = script["parse_args"](flags)
+    envs = script["build_envs"](args)
+    return args, envs, script["build_agent"](args, envs, 0)
+
+
+@every_patch
+def test_it_learns_cartpole(name):
+    script, returns, steps = patched(name), [], 0
+    for report in script["learn"](*built(script, "--env", "CartPole-v1"), 0):
+        returns, steps = returns + [e.score for e in report.episodes], steps + report.steps
+        if np.mean(returns[-20:] or 0) > 150 or steps > 60_000:
+            break
+    assert np.mean(returns[-20:]) > 150
+
+
+@every_patch
+def test_it_trains_and_plays_with_masks_and_dials(name):
+    script = patched(name)
+    env = ["--env", "boards:Picky-v0", "--env-kwargs", '{"actions": "dials"}']
+    assert script["main"]([*env, "--total-steps", "1400", "--run-dir", "run"]) == 0
+    assert script["main"]([*env, "--eval", "run"]) == 0
+
+
+def test_the_quantiles_spread_over_a_bet_of_even_odds():
+    script = patched("quantile")
+    _, _, agent = built(script, "--env", "CartPole-v1", "--lr", "0.003")
+    seen, zeros, rewards = torch.ones(2, 4), torch.zeros(2).long(), torch.tensor([[-5.0], [5]])
+    batch = Transitions(seen, zeros, rewards, zeros + 1, zeros == 0, seen)
+    for _ in range(300):
+        script["update"](agent, batch, 0.99, True)
+    quantiles = agent.online.quantiles(seen)[:, 0, 0]
+    assert quantiles[:4].max() < -4 and quantiles[-4:].min() > 4
