@@ -138,7 +138,7 @@ def gaussian_log_density(action: Tensor, mean: Tensor, variance: Tensor) -> Tens
 
 
 def gaussian_entropy(variance: Tensor) -> Tensor:
-    """For each entry."""
+    """The entropy in nats of a Gaussian with this variance, for each entry."""
     return 0.5 * (2 * math.pi * math.e * variance).log()
 
 
@@ -243,7 +243,8 @@ def bounds_loss(means: Tensor) -> Tensor:
 def update(local: nn.Module, optimizer: Adams, loss: Tensor, lr: float, max_norm: float) -> None:
     """Hogwild: apply the local gradient to the shared weights with no lock, so it may be stale.
 
-    Its norm is clipped first. `optimizer.step(gradients, lr)` takes a list, one per weight.
+    `local` still holds its last gradient. The new one's norm is clipped, and then
+    `optimizer.step(gradients, lr)` takes a list, one per weight.
     """
     local.zero_grad()
     loss.backward()

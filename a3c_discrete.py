@@ -212,7 +212,7 @@ def collect_rollout(
 def discounted_sums(terms: Tensor, masks: Tensor, discount: float) -> Tensor:
     """sums[t] = terms[t] + discount * sums[t + 1], starting afresh at each episode's end.
 
-    All are (T, N), and `masks` is False at an episode's last step. The running sum is in float64.
+    All are (T, N), and `masks` is False at an episode's last step.
     """
     sums, future = torch.empty_like(terms), torch.zeros(terms.shape[1], dtype=torch.float64)
     for t in reversed(range(len(terms))):
@@ -246,7 +246,7 @@ def a3c_loss(
 ) -> tuple[Tensor, dict[str, float]]:
     """Summed over time and averaged over environments. Also returns what is worth logging.
 
-    It takes `gamma`, `gae_lambda` and `critic_loss_coefficient` from `args`.
+    It takes `gamma`, `gae_lambda` and `critic_loss_coefficient` from `args`, and `entropy_weight`.
     """
     rewards, masks, cut_values = rollout.rewards, rollout.masks, rollout.cut_values
     values, last_value = rollout.values, rollout.last_value
@@ -272,7 +272,8 @@ def update(
 ) -> None:
     """Hogwild: apply the local gradient to the shared weights with no lock, so it may be stale.
 
-    Its norm is clipped first. `optimizer.step(gradients, lr)` takes a list, one per weight.
+    `local` still holds its last gradient. The new one's norm is clipped, and then
+    `optimizer.step(gradients, lr)` takes a list, one per weight.
     """
     local.zero_grad()
     loss.backward()

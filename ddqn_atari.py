@@ -169,7 +169,10 @@ class Agent(NamedTuple):
 
 
 def epsilon_at(step: int, warmup: int, initial: float, *falls: tuple[float, int]) -> float:
-    """1 in the warm-up. Then from `initial`, each (level, steps) falls in a straight line."""
+    """1 in the warm-up. Then from `initial`, each (level, steps) falls in a straight line.
+
+    A fall starts where the last one ended, and may take 0 steps. The last level then holds.
+    """
     corners = np.cumsum([warmup, *(steps for _, steps in falls)])
     levels = [initial, *(level for level, _ in falls)]
     return float(np.interp(step, corners, levels, left=1.0))
@@ -215,7 +218,8 @@ def double_q_target(
 def update(agent: Agent, batch: Transitions, gamma: float, double: bool) -> dict[str, float]:
     """One gradient step on the mean Huber loss between Q(s, a) and its n-step target.
 
-    Without `double` the target network also chooses the next action, as in plain DQN.
+    Without `double` the target network also chooses the next action, as in plain DQN. `batch` has
+    `observation`, `action`, `next_observation`, and the three tensors of `n_step_return`.
     """
     _, online, target, optimizer = agent
 

@@ -259,6 +259,7 @@ def update(agent: Agent, batch: Sequences, args: argparse.Namespace, step: int) 
 
     The critic has the Huber loss, and the actor's loss adds `args.action_penalty` times its
     `saturation`. Then both targets move by `args.target_tau`. `descend` takes one gradient step.
+    The action that was taken at step t is `previous_actions[t + 1]`.
     """
     actor, critic, target_actor, target_critic, actor_optimizer, critic_optimizer = agent
     observations, previous_actions = batch.observations, batch.previous_actions  # (T + 1, B, ...)
@@ -269,7 +270,7 @@ def update(agent: Agent, batch: Sequences, args: argparse.Namespace, step: int) 
     discounts = torch.where(terminal, 0.0, args.gamma)  # no bootstrap from a terminal state
     y = q_targets(target_actor, target_critic, observations, previous_actions, rewards, discounts)
     seen, previous = observations[:-1], previous_actions[:-1]  # the history at each of the T steps
-    taken = previous_actions[1:]  # the action at step t is the one before observation t + 1
+    taken = previous_actions[1:]
     q = critic(seen, previous, taken)  # (T, B)
     critic_loss = masked_mean(nn.functional.smooth_l1_loss(q, y, reduction="none"), mask)
     descend(critic_optimizer, critic_loss, critic_lr)

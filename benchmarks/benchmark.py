@@ -12,8 +12,8 @@
     python benchmarks/benchmark.py score --return 18 -- ddqn_atari --env Pong --preset fast
 
 Run it on an otherwise idle machine, and trust ratios within one run over absolute figures.
-It needs Linux or macOS. `pong`, `speed` and `tasks` need the peer, and `tasks` two more extras:
-pip install stable-baselines3 minigrid "gymnasium[box2d]"
+It needs Linux or macOS. `pong`, `speed` and `tasks` need the peer, and `tasks` Box2D:
+pip install stable-baselines3 "gymnasium[box2d]"
 """
 
 import argparse
@@ -37,7 +37,6 @@ from benchmarks.scorecard import GAMES, ROOT, one_a_core, scorecard
 
 ATARI = ["ddqn_atari", "a2c_atari", "a3c_discrete"]
 PEER_STEPS_TO_WIN = {"A2C": 6.7e6, "DQN": 1.22e6}  # until Pong's mean is +18, by rl-trained-agents
-# The id, the score to reach, and the minutes allowed to each of ATARI.
 TASKS: dict[str, tuple[str, float, list[int | None]]] = {
     "CartPole": ("CartPole-v1", 475, [1, 1, 1]),
     "LunarLander": ("LunarLander-v3", 200, [3, 5, 5]),
@@ -335,30 +334,22 @@ def games(args: argparse.Namespace) -> None:
 
 def on_a_task(args: argparse.Namespace, script: str, task: str, seed: int) -> list[object]:
     """One row of `tasks`."""
-    env, goal, allowed = TASKS[task]
-    limited = argparse.Namespace(**vars(args), minutes=allowed[ATARI.index(script)])
-    flags = ["--env", env]
-    run = train_and_evaluate(limited, script, flags, seed, f"{script}-{task}")
-    ours, theirs = run.seconds_to(goal), ""
-    algorithm = {"ddqn_atari": "DQN", "a2c_atari": "A2C"}.get(script)
-    if args.peer and algorithm and task in ("CartPole", "LunarLander"):
-        patience = PEER_PATIENCE * min(ours, 60 * run.minutes)
-        peer = measure(ROOT / "benchmarks" / "peer.py", algorithm, env, patience, goal, seed)
-        theirs = "over " * (peer.output.split()[-1] != "reached") + f"{peer.seconds:.0f}"
-    cells = f"{60 * run.minutes:.0f}", f"{run.steps:,}", f"{run.evaluation:.3g}", f"{ours:.0f}"
-    return [f"`{script}`", task, seed, *cells, theirs]
+    env, goal = TASKS[task]
+    flags = ["--env", env, "--target-return", str(goal)]
+    run = train_and_evaluate(args, script, flags, seed, f"{script}-{task}")
+    ours, algorithm = run.seconds_to(goal), {"ddqn_atari": "DQN", "a2c_atari": "A2C"}[script]
+    patience = PEER_PATIENCE * min(ours, 60 * run.minutes)
+    peer = measure(ROOT / "benchmarks" / "peer.py", algorithm, env, patience, goal, seed)
+    theirs = "over " * (peer.output.split()[-1] != "reached") + f"{peer.seconds:.0f}"
+    return [f"`{script}`", task, seed, f"{ours:.0f}", theirs]
 
 
 def tasks(args: argparse.Namespace) -> None:
-    """Tasks other than Atari with no tuning flags, each stopped by the clock, beside the peer."""
-    played = f"`--eval`, {args.episodes} episodes"
-    heading("script", "task", "seed", "seconds", "steps", played, "seconds to the score", "peer's")
-    for script in args.scripts:
-        chosen = [task for task in args.tasks if TASKS[task][2][ATARI.index(script)]]
-        jobs = [(script, task, seed) for task in chosen for seed in args.seeds]
-        each = map if script == "a3c_discrete" else one_a_core  # the others use only one
-        for cells in each(lambda job: on_a_task(args, *job), jobs):
-            row(*cells)
+    """The time to a score on two tasks other than Atari, with no tuning flags, beside the peer."""
+    heading("script", "task", "seed", "seconds to the goal", "peer's")
+    jobs = list(itertools.product(ATARI[:2], args.tasks, args.seeds))
+    for cells in one_a_core(lambda job: on_a_task(args, *job), jobs):
+        row(*cells)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -382,8 +373,7 @@ def make_parser() -> argparse.ArgumentParser:
         if work in (pong, games, tasks, score):
             seeds, minutes = ([1], 20) if work is games else ([1, 2, 3], 25)
             add("--seeds", type=int, nargs="+", default=seeds, help="one run each")
-            if work is not tasks:
-                add("--minutes", type=float, default=minutes, help="stop a run after this long")
+            add("--minutes", type=float, default=minutes, help="stop a run after this long")
             add("--episodes", type=int, default=20, help="to evaluate on")
             add(
                 "--agent", choices=["latest.pt", "best.pt"], default="latest.pt", help="to evaluate"
@@ -391,7 +381,6 @@ def make_parser() -> argparse.ArgumentParser:
             add("--keep", metavar="DIR", help="keep the run folders here")
         if work is tasks:
             add("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS), help="to train on")
-            add("--peer", action=argparse.BooleanOptionalAction, default=True, help="time it too")
         if work is scorecard:
             add("--script", choices=ATARI, default="ddqn_atari", help="to train")
             add("--games", nargs="+", choices=GAMES, default=GAMES, help="one run each")
@@ -399,7 +388,7 @@ def make_parser() -> argparse.ArgumentParser:
             add("--steps", type=int, default=1_000_000, help="of every run")
             add("--keep", metavar="DIR", default="runs/scorecard", help="for the run folders")
             add("--csv", type=Path, default=ROOT / "docs" / "scorecard.csv", help="for the results")
-        if work in (pong, games, tasks):
+        if work in (pong, games):
             add("--scripts", nargs="+", choices=ATARI, default=ATARI, help="to train")
         if work is games:
             add("--games", nargs="+", default=["Breakout", "SpaceInvaders"], help="Atari ids")

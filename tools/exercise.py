@@ -67,7 +67,7 @@ def blank_part(function: ast.FunctionDef, lines: list[str]) -> list[ast.stmt]:
     """The body, less a first paragraph that unpacks the arguments and a closing log of values."""
     body = function.body[bool(ast.get_docstring(function)) :]
     for i, statement in enumerate(body[:-1]):
-        if not isinstance(statement, ast.Assign):
+        if not isinstance(statement, ast.Assign | ast.AugAssign):
             break
         if not lines[statement.end_lineno or 0].strip():
             body = body[i + 1 :]
@@ -75,6 +75,17 @@ def blank_part(function: ast.FunctionDef, lines: list[str]) -> list[ast.stmt]:
     while re.search(r"\{|loss_report", ast.unparse(body[-1])):
         body = body[:-1]
     return body
+
+
+def names_for_the_log(function: ast.FunctionDef, blank: list[ast.stmt]) -> list[str]:
+    """The variables of the blank that the lines after it use."""
+
+    def names(statements: list[ast.stmt], use: type) -> set[str]:
+        nodes = (node for statement in statements for node in ast.walk(statement))
+        return {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, use)}
+
+    after = function.body[function.body.index(blank[-1]) + 1 :]
+    return sorted(names(blank, ast.Store) & names(after, ast.Load))
 
 
 def blanked(text: str, names: Sequence[str]) -> str:
@@ -87,6 +98,8 @@ def blanked(text: str, names: Sequence[str]) -> str:
             start -= 1
         shapes = re.findall(r"(?m)^ +(\w+) .*  # (\([A-Z][^)]*\))", "".join(lines[start:end]))
         hints = [f"    # {name.replace('return', 'result')}: {shape}\n" for name, shape in shapes]
+        if needed := names_for_the_log(function, body):
+            hints.append(f"    # The lines below log these, so name them so: {', '.join(needed)}\n")
         lines[start:end] = [*hints, f'    raise NotImplementedError("write {function.name}")\n']
     return "".join(lines)
 

@@ -274,7 +274,7 @@ TRAPS = {
         Trap("the actor's loss reaches the critic", "rdpg::the_critic_steps_first_and_each_step_moves_only_its_own_network",
              "inputs=trainable", "",
              "the critic's gradients"),
-        Trap("the actor climbs the critic as it was before its step", "rdpg::the_critic_steps_first_and_each_step_moves_only_its_own_network",
+        Trap("the actor climbs the target critic, not the critic as it now is", "rdpg::the_critic_steps_first_and_each_step_moves_only_its_own_network",
              "policy_q = critic(", "policy_q = target_critic(",
              "the actor's gradients"),
         Trap("noise crosses episodes", "rdpg::noise_and_memory_restart_with_each_episode",

@@ -6,18 +6,21 @@ import torch
 class Table(torch.nn.Module):
     """Q, looked up by the state's number."""
 
+    slope = 1
+
     def __init__(self, values):
         super().__init__()
         self.q = torch.nn.Parameter(torch.tensor(values))
 
     def forward(self, states):
-        return self.q[states]
+        return self.slope * self.q[states]
 
 
-def after_updates(ask, double=True, times=1):
+def after_updates(ask, double=True, times=1, slope=1):
     """Three transitions, from states 0, 1 and 2 to 3, 4 and 5, under SGD at a rate of 0.6."""
     online = Table([[3.6, 3.1], [9.0, 0.4], [0.6, -1], [1, 2.2], [1.7, -0.3], [5, 6]])
     target = Table([[1.5, -2], [0.1, 0.8], [3, 4], [7, 2.5], [-1.2, 4], [8, 9]])
+    online.slope = slope
     batch = ask.script.Transitions(
         observation=torch.tensor([0, 1, 2]),
         action=torch.tensor([1, 0, 0]),
@@ -71,6 +74,12 @@ def test_epsilon_at__falls_in_straight_lines_after_the_warm_up(ask):
             ask.check(f"epsilon at step {step}, with {len(falls)} falls", epsilon)
 
 
+def test_epsilon_at__jumps_in_a_fall_of_no_steps(ask):
+    for step in 100, 110:
+        epsilon = ask("epsilon_at", step=step, warmup=100, initial=0.8, a=(0.3, 0), b=(0.1, 40))
+        ask.check(f"epsilon at step {step}", epsilon)
+
+
 def test_update__steps_down_the_huber_loss(ask):
     loss, moved = after_updates(ask)
     ask.check("the loss", loss)
@@ -85,3 +94,7 @@ def test_update__is_plain_dqn_without_double(ask):
 
 def test_update__starts_from_a_fresh_gradient(ask):
     ask.check("how far each online Q-value moved in two updates", after_updates(ask, times=2)[1])
+
+
+def test_update__does_not_clip_the_gradient(ask):
+    ask.check("the weights' move, where Q is 500 times each", after_updates(ask, slope=500)[1])

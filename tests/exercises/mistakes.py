@@ -75,6 +75,7 @@ MISTAKES = {
         ("the warm-up is played at `initial`, not at 1", ", left=1.0", ""),
         ("the fall starts from 1, and `initial` is ignored", "[initial, ", "[1.0, "),
         ("a fall's steps count from the warm-up's end, not from the last fall's", "np.cumsum([warmup, *(steps for _, steps in falls)])", "[warmup, *(warmup + steps for _, steps in falls)]"),
+        ("the first fall counts from step 0, not from the end of the warm-up", "return float(np.interp(step,", "return 1.0 if step < warmup else float(np.interp(step + warmup,"),
         ("only the first fall is used", "    corners =", "    falls = falls[:1]\n    corners ="),
         ("only the first two falls are used", "    corners =", "    falls = falls[:2]\n    corners ="),
         ("the warm-up lasts one step too long", "return float(", "return 1.0 if step <= warmup else float("),
@@ -91,6 +92,7 @@ MISTAKES = {
         ("the mask wipes an episode's last reward out", "rewards[t] +", "masks[t] * rewards[t] +"),
         ("the reward is discounted too", "rewards[t] +", "gamma * rewards[t] +"),
         ("the sum runs forwards in time", "reversed(range(len(rewards)))", "range(len(rewards))"),
+        ("the first step is skipped", "return returns", "returns[0] = 0\n    return returns"),
         ("the returns come out in reverse order", "return returns", "return returns.flip(0)"),
         ("every step bootstraps straight from the last value", "masks[t] * future", "masks[t] * last_value"),
         (IN_PLACE, "torch.empty_like(rewards)", "rewards"),
@@ -140,6 +142,8 @@ MISTAKES = {
         ("the TD error does not discount the next value", "deltas = rewards + gamma * ", "deltas = rewards + "),
         ("the TD error takes this step's value for the next", "torch.cat([values[1:], last_value.unsqueeze(0)])", "values"),
         ("the advantages run on into the next episode", "discounted_sums(deltas, masks,", "discounted_sums(deltas, masks | True,"),
+        ("the advantages start from the last value, not from 0", "torch.zeros_like(last_value)", "last_value"),
+        ("every TD error takes the last value for the next", "torch.cat([values[1:], last_value.unsqueeze(0)])", "last_value"),
         ("the advantages run on into the next episode", "gae_lambda * masks[t]", "gae_lambda"),
         ("the returns do not bootstrap at the rollout's end", "rewards[-1] += gamma * next_values[-1]", "pass"),
         ("the returns do not bootstrap at the rollout's end", "advantage = last_value,", "advantage = 0 * last_value,"),
@@ -211,6 +215,7 @@ MISTAKES = {
         ("the mask is inverted: it is True on the steps to keep", "    return", "    mask = ~mask\n    return"),
         ("it is a sum, not a mean", " / mask.sum().clamp(min=1)", ""),
         ("values of 0 are not counted", "mask.sum()", "(mask & (values != 0)).sum()"),
+        ("each window is averaged by itself, so short ones count for more", "values.where(mask, 0).sum() / mask.sum().clamp(min=1)", "(values.where(mask, 0).sum(0) / mask.sum(0).clamp(min=1)).mean()"),
         ("the mean is detached", "values.where", "values.detach().where"),
     ],
     "ornstein_uhlenbeck": [
@@ -231,6 +236,7 @@ MISTAKES = {
     ],
     "q_targets": [
         ("the replayed action is valued, not the target actor's", "unbounded.tanh())", "previous_actions)"),
+        ("the target actor's actions enter the history, in place of those taken", "target_critic(observations, previous_actions,", "target_critic(observations, unbounded.tanh(),"),
         ("the discount is left out", "discounts * ", ""),
         (FIXED_GAMMA, "discounts * ", "0.99 * "),
         (FIXED_GAMMA, "discounts * ", "0.98 * "),
@@ -264,6 +270,7 @@ MISTAKES = {
         ("the loss is a sum, not a mean", "huber_loss(q, y)", 'huber_loss(q, y, reduction="sum")'),
         ("the loss is the absolute error, not Huber's", "huber_loss(q, y)", "l1_loss(q, y)"),
         ("the loss is half the squared error, not Huber's", "huber_loss(q, y)", "mse_loss(q, y) / 2"),
+        *[("the gradient is clipped, which the Huber loss makes needless", "    optimizer.step()\n    return", f"    nn.utils.clip_grad_norm_(online.parameters(), {x})\n    optimizer.step()\n    return") for x in (1, 10, 40)],
         # A2C
         (FIXED_GAMMA, "last_value, args.gamma", "last_value, 0.99"),
         ("the rewards stand in for the returns", "rollout.actions, returns", "rollout.actions, rollout.rewards"),

@@ -25,7 +25,7 @@ def n_step_return(rewards, steps, terminal, gamma):
 def epsilon_at(step, warmup, initial, *falls):
     epsilon, elapsed = initial, step - warmup
     for level, steps in falls:
-        epsilon += (level - epsilon) * min(max(elapsed / steps, 0), 1)
+        epsilon += (level - epsilon) * (1 if elapsed >= steps else max(elapsed, 0) / max(steps, 1))
         elapsed -= steps
     return epsilon if step >= warmup else 1
 """,
