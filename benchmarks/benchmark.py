@@ -37,13 +37,7 @@ from benchmarks.scorecard import GAMES, ROOT, one_a_core, scorecard
 
 ATARI = ["ddqn_atari", "a2c_atari", "a3c_discrete"]
 PEER_STEPS_TO_WIN = {"A2C": 6.7e6, "DQN": 1.22e6}  # until Pong's mean is +18, by rl-trained-agents
-TASKS: dict[str, tuple[str, float, list[int | None]]] = {
-    "CartPole": ("CartPole-v1", 475, [1, 1, 1]),
-    "LunarLander": ("LunarLander-v3", 200, [3, 5, 5]),
-    "DoorKey": ("minigrid:MiniGrid-DoorKey-5x5-v0", 0.9, [2, 2, None]),
-    "Colours": ("tools.small_tasks:Colours-v0", 9, [1, 1, 1]),
-    "Swing": ("tools.small_tasks:Swing-v0", -80, [1, 1, 1]),
-}
+TASKS = {"CartPole": ("CartPole-v1", 475), "LunarLander": ("LunarLander-v3", 200)}  # and its goal
 PEER_PATIENCE = 3  # the peer is stopped at this many times our own time to the score
 EPISODE_STEPS_HELD = 10**3, 10**6
 MEMORY_RUNS = {  # the steps of the short run, which fill its replay memory, and its flags

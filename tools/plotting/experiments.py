@@ -106,7 +106,8 @@ def labels_of(logs: list[Log]) -> dict[Path, str]:
         for kin in presets.values():
             labels |= labels_among_kin(kin, names_preset=len(presets) > 1)
 
-    tails, seeds = shortest_tails(map(name_of, logs)), defaultdict(list)
+    tails = shortest_tails(map(name_of, logs))
+    seeds: dict[tuple[str, str], list[Log]] = defaultdict(list)
     for log in logs:
         alike = seeds[labels[log.path], beginning(log)]
         if any(repeats(log, other) for other in alike):
