@@ -285,7 +285,7 @@ def learn(
     observation = envs.reset(seed)
     while True:
         optimizer.param_groups[0]["lr"] = lr = learning_rate_at(step, args)
-        with network.normalizer.held():  # so the policy that is updated is the one that played
+        with network.normalizer.held(observation):  # so the update sees the policy that played
             rollout, observation, episodes = collect_rollout(
                 network, envs, observation, args.num_steps, rng
             )

@@ -62,8 +62,10 @@ class Normalizer(RunningMoments):
         self.catch_up()
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """Within this an observation is always rescaled alike. What is seen counts afterwards."""
+    def held(self, observation: np.ndarray) -> Iterator[None]:
+        """Within this the statistics stand still. If there are none, `observation` starts them."""
+        if self.enabled and not self.count:
+            self.update(torch.from_numpy(observation))
         self.is_held = True
         try:
             yield
@@ -115,7 +117,7 @@ class AtariNormalizer(nn.Module):
     def see(self, step: Step) -> None:
         """Nothing is learned from play."""
 
-    def held(self) -> AbstractContextManager[None]:
+    def held(self, observation: np.ndarray) -> AbstractContextManager[None]:
         return nullcontext()
 
     def scaled(self, rewards: Any, terminal: Any) -> Any:

@@ -1,6 +1,7 @@
 """The manual stays true: its commands parse, its example runs, and what it names exists."""
 
 import importlib
+import itertools
 import re
 import shlex
 from pathlib import Path
@@ -63,7 +64,8 @@ def test_every_command_parses(command, monkeypatch):
     elif module.startswith(("tools.", "benchmarks.")):
         args = importlib.import_module(module).make_parser().parse_args(argv)
         if inner := getattr(args, "command", None):
-            parse_script(inner[0].removesuffix(".py"), inner[1:])
+            flags = itertools.dropwhile(lambda word: not word.startswith("-"), inner)
+            parse_script(inner[0].removesuffix(".py"), list(flags))
     elif program == "make":
         assert f"\n{argv[0]}:" in read(ROOT / "Makefile")
     elif program == "pip":

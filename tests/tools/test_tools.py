@@ -70,7 +70,7 @@ def test_the_installed_commands_work_outside_the_checkout():
     tool("bundle", "rdpg.py", "--bare", "-o", "mine.py")
     assert Path("mine.py").read_text("utf-8") == bundle.bare(Source(ROOT / "rdpg.py"), "mine.py")
     tool("exercise", "a2c_atari.py", "-o", "homework")
-    assert "next episode" in Path("homework/symptoms.json").read_text()
+    assert "next episode" in Path("homework/answers.json").read_text()
     flags = tiny("a2c_atari", "--env", "CartPole-v1")
     assert "CartPole" in tool("sweep", "--seeds", 7, "--out", "swept", "--", "a2c-atari", *flags)
 
