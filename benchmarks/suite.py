@@ -140,7 +140,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, script in rows:
         found = list(itertools.islice(results, len(seeds[name])))
         for result in filter(None, found):
-            record(args.csv, result)
+            record(args.csv, {name: x for name, x in result.items() if name != "seconds"})
         seconds = max((result["seconds"] for result in found if result), default="")
         task, failed = SUITE[name], failed or None in found
         cells = name, f"{task.goal:g}", f"`{script}`", f"{task.steps[script]:,.0f}"
