@@ -33,6 +33,7 @@ class Task(NamedTuple):
     kwargs: Any = None
     flags: str = ""
     most_seeds: int = 1_000
+    played_on: str = ""  # for the evaluation, if not `env`
 
 
 def discrete(ddqn: float, actor_critics: float = 0) -> dict[str, float]:
@@ -61,7 +62,7 @@ SUITE = {
     "Depth": Task(f"{OURS}Depth-v0", 9.5, discrete(1e4)),
     "Spot": Task(f"{OURS}Spot-v0", 9.5, discrete(1e4)),
     "DimSpot": Task(f"{OURS}Spot-v0", 9.5, discrete(1e4), kwargs=DIM),
-    "Spike": Task(f"{OURS}Spike-v0", 430, discrete(1e5), 20),
+    "Spike": Task(f"{OURS}Spike-v0", 430, discrete(1e5), 20, played_on="CartPole-v1"),
     "Echo": Task(f"{OURS}Echo-v0", 9, continuous(6e4, 3e3)),
     "Aim": Task(f"{OURS}Aim-v0", 9, continuous(6e4, 5e3)),
     "Reactor": Task(f"{OURS}Reactor-v0", -32, continuous(3e5, 1e4)),
@@ -95,6 +96,7 @@ def run(name: str, script: str, seed: int, keep: Path) -> dict[str, Any] | None:
         if not (result := folder / "result.json").exists():
             limits = "--seed", seed, "--total-steps", steps
             call(script, *env, *flags, *limits, "--resume", "--run-dir", folder)
+            env = ["--env", task.played_on] if task.played_on else env
             played = call(script, *env, "--eval", folder, "--eval-episodes", task.episodes)
             result.with_suffix(".partial").write_text(played)
             result.with_suffix(".partial").replace(result)

@@ -9,7 +9,6 @@ from torch import nn
 
 STRETCH = 256  # steps, over all of a process's environments, that are summed up as one
 WINDOW = 64  # stretches that are remembered
-OFFSET_WINDOW = 8  # an offset that lagged further would leave the critic a large constant to learn
 
 
 class ReturnScaler(nn.Module):
@@ -21,11 +20,14 @@ class ReturnScaler(nn.Module):
     so an outlier does not move them, and they follow the task in both directions.
     """
 
-    def __init__(self, gamma: float, reach: float = 10.0, optimistic: bool = False) -> None:
+    def __init__(
+        self, gamma: float, reach: float = 10.0, optimistic: bool = False, offset_window: int = 8
+    ) -> None:
+        """An offset that lags leaves a large constant to learn, which swamps an actor's layers."""
         super().__init__()
         self.gamma, self.reach, self.optimistic = gamma, reach, optimistic
         self.stretches, self.terminates = nn.Buffer(torch.tensor(0)), nn.Buffer(torch.tensor(False))
-        self.offsets = nn.Buffer(torch.zeros(OFFSET_WINDOW))
+        self.offsets = nn.Buffer(torch.zeros(offset_window))
         self.peaks = nn.Buffer(torch.zeros(WINDOW))
         self.offset, self.spread = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(0.0))
         self.running_return: Any = 0.0  # (N,) the discounted sum of each episode's rewards so far
@@ -46,7 +48,7 @@ class ReturnScaler(nn.Module):
         rewards = rewards.astype(float)
         # If V were the same everywhere, its TD errors would sum to 0 at this value.
         lost = self.share_lost(terminal).sum()
-        self.offsets[slot % OFFSET_WINDOW] = rewards.sum() / lost if lost else 0.0
+        self.offsets[slot % len(self.offsets)] = rewards.sum() / lost if lost else 0.0
         self.offset.copy_(self.offsets[:filled].median())
 
         offset, peak = float(self.offset), 0.0
@@ -80,6 +82,7 @@ class ReturnScaler(nn.Module):
 # By the setting `return_scaling`. The harness adds those that older runs were trained with.
 RETURN_SCALERS: dict[str, Any] = {
     "centred": ReturnScaler,
-    "optimistic": functools.partial(ReturnScaler, optimistic=True),  # Q-learning explores by that
+    # Q-learning explores by optimism, and its greedy actions are upset by an offset that jumps.
+    "optimistic": functools.partial(ReturnScaler, optimistic=True, offset_window=WINDOW),
     "narrow": functools.partial(ReturnScaler, reach=2.0),  # for a critic that reads an LSTM alone
 }

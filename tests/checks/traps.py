@@ -376,7 +376,7 @@ TRAPS = {
              "at assert loss =="),
         Trap("the mask multiplies the logits, so an illegal action scores 0", "actions::the_entropy_is_that_of_the_legal_actions",
              "scores.masked_fill(illegal, ILLEGAL)", "scores * ~illegal",
-             'losses["entropy"]'),
+             "AssertionError: illegal"),
         Trap("illegal logits are minus infinity, so the entropy is NaN", "actions::the_entropy_is_that_of_the_legal_actions",
              "ILLEGAL = -1e9", "ILLEGAL = -np.inf",
              "assert nan =="),

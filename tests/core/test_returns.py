@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from common.returns import ReturnScaler
+from common.returns import RETURN_SCALERS, ReturnScaler
 
 
 def fed(rewards, terminal=None, gamma=0.9, **options):
@@ -83,3 +83,13 @@ def test_under_optimism_an_output_of_0_is_a_spread_above_a_negative_value():
     assert scaled(scaler, [-100]).item() / (1 - 0.9) == pytest.approx(-10, abs=1)
     costs = fed(np.full((100, 16), -1.0), optimistic=True)
     assert scaled(costs, [-1], True).item() == scaled(costs, [-1]).item() == pytest.approx(-1)
+
+
+def test_the_offset_soon_follows_a_better_policy_but_holds_still_for_q_learning():
+    found, never = [], np.zeros(256, bool)
+    for name in "centred", "optimistic":
+        scaler = RETURN_SCALERS[name](0.99)
+        for reward in [0.5] * 64 + [1.0] * 5:
+            scaler.see(np.full(256, reward), never, never)
+        found.append(float(scaler.offset))
+    assert found == pytest.approx([100, 50])
