@@ -8,7 +8,6 @@ import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
 import os
-import random
 import signal
 import sys
 import time
@@ -28,7 +27,7 @@ from common.envs import DiscreteBatch, FlatEnv, MakeEnv
 from common.errors import RunError, UsageError
 from common.processes import cause_of_death, follow_parent, signals_blocked, wait_for
 from common.settings import OFF_ATARI, FlagParser, off_atari
-from common.step import numbers_in, seed_for
+from common.step import numbers_in, seed_for, seed_global_generators
 
 CLOSING_SECONDS = 2  # for the copies to close, once one has failed or is stuck
 INTERRUPT = getattr(signal, "SIGUSR1", None)  # gets a copy out of its step. Windows has none
@@ -51,12 +50,6 @@ def plain_errors() -> Iterator[None]:
         raise RuntimeError(cause) from None
 
 
-def seed_generators(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-
-
 class Remote(gym.Env):
     """One copy, in its process. It is made by `open`, so that an error in that is handed over."""
 
@@ -73,7 +66,7 @@ class Remote(gym.Env):
         os.environ.clear()  # a fork server has those of the time when it started
         os.environ.update(variables)
         torch.set_num_threads(1)
-        seed_generators(self.seed)
+        seed_global_generators(self.seed)
         with plain_errors():
             self.flat = self.make()
             if self.is_first and self.flat.mask_source is not None:
@@ -81,7 +74,7 @@ class Remote(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         if seed is not None:
-            seed_generators(seed)
+            seed_global_generators(seed)
         with plain_errors():
             return self.flat.reset(seed), {}
 

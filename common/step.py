@@ -1,10 +1,12 @@
 """What a batch of environments gives back, and what a training loop reports."""
 
 import hashlib
+import random
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 
 from common.spaces import Spaces
 
@@ -87,3 +89,10 @@ class Scoreboard:
 def seed_for(seed: int, *purpose: str | int) -> int:
     """A seed below 2**31 for one purpose. Unlike seed + i, no two runs share a stream."""
     return int.from_bytes(hashlib.sha256(repr((seed, *purpose)).encode()).digest()[:4]) >> 1
+
+
+def seed_global_generators(seed: int) -> None:
+    """An environment may draw from any of them, even as it is made."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)

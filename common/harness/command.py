@@ -15,10 +15,10 @@ from common.harness.checkpoint import agent_file, check_spaces, load_checkpoint
 from common.harness.contract import Transparent
 from common.harness.exits import exit_code, say
 from common.harness.policy import BasePolicy, play_episodes
-from common.harness.task import CheckedMaker, Task, seed_global_generators
+from common.harness.task import CheckedMaker, Task
 from common.harness.viewer import Viewer, print_scores, watch
 from common.machine import place_on
-from common.step import Envs, Step, seed_for
+from common.step import Envs, Step, seed_for, seed_global_generators
 
 
 class FilmedGames:

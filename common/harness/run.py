@@ -35,11 +35,11 @@ from common.harness.progress import PROGRESS_COLUMNS, Progress, draw_curve
 from common.harness.replay_file import load_replay, save_replay
 from common.harness.saver import Saver
 from common.harness.signals import StopFlag, stop_signals_call, stop_with_the_sweep
-from common.harness.task import Task, seed_global_generators
+from common.harness.task import Task
 from common.harness.verdict import verdict
 from common.probe import OutputsOn
 from common.settings import on_atari
-from common.step import Envs, Episode, Report, seed_for
+from common.step import Envs, Episode, Report, seed_for, seed_global_generators
 
 RECENT_EPISODES = 20
 SECONDS_BETWEEN_REPORTS = 5

@@ -3,15 +3,12 @@
 import argparse
 import contextlib
 import os
-import random
 import sys
 import time
 from collections.abc import Iterator
 from typing import Any, Protocol, Self, TypeVar
 
 import gymnasium as gym
-import numpy as np
-import torch
 
 from common.envs import MakeEnv
 from common.errors import UsageError, WrongTask
@@ -32,13 +29,6 @@ class Closable(Protocol):
 
 
 Owned = TypeVar("Owned", bound=Closable)
-
-
-def seed_global_generators(seed: int) -> None:
-    """An environment may draw from any of them, even as it is made."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
 
 
 def only_one_flags(args: argparse.Namespace) -> str:

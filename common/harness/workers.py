@@ -16,12 +16,12 @@ from common.harness.exits import describe, say
 from common.harness.memory import check_fits
 from common.harness.registry import Registered
 from common.harness.run import Run
-from common.harness.task import CheckedMaker, seed_global_generators
+from common.harness.task import CheckedMaker
 from common.harness.watchdog import SILENCE_SECONDS
 from common.machine import tune_process
 from common.processes import cause_of_death, follow_parent, signals_blocked
 from common.settings import on_atari
-from common.step import Report, seed_for
+from common.step import Report, seed_for, seed_global_generators
 
 WORKER_BYTES = 200e6  # less than any worker takes
 GRACE_SECONDS = 3  # for a worker to finish its rollout once the run is interrupted
