@@ -196,6 +196,25 @@ def noise_scale_at(step: int, warmup: int, decay_over: int, floor: float) -> flo
     return max(1 - max(step - warmup, 0) / decay_over, floor)
 
 
+def explore(
+    mu: np.ndarray,
+    walks: np.ndarray,
+    scale: float,
+    warming_up: bool,
+    args: argparse.Namespace,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The actor's (1, A) choice with noise added, and the walks that the noise goes on from."""
+    if args.pink_noise:
+        walks = pink_noise(walks, args.ou_theta, rng)
+        noise = walks.sum(axis=0, keepdims=True)
+        action = noise if warming_up else mu + scale * args.ou_sigma * noise
+    else:
+        walks = ornstein_uhlenbeck(walks, args.ou_theta, args.ou_sigma, rng)
+        action = rng.uniform(-1, 1, mu.shape) if warming_up else mu + scale * walks
+    return action.clip(-1, 1).astype(np.float32), walks
+
+
 def learning_rates_at(step: int, args: argparse.Namespace) -> tuple[float, float]:
     """The critic's and the actor's, which after --critic-warmup rises from 0 over 3,000 updates.
 
@@ -303,14 +322,7 @@ def learn(
         # The actor is told the last action that was really taken, noise and all.
         mu, state = greedy_action(agent.actor, observation, action, state)
         scale = noise_scale_at(step, args.warmup, args.noise_decay_over, args.noise_floor)
-        if args.pink_noise:
-            walks = pink_noise(walks, args.ou_theta, rng)
-            noise = walks.sum(axis=0, keepdims=True)
-            action = noise if step < args.warmup else mu + scale * args.ou_sigma * noise
-        else:
-            walks = ornstein_uhlenbeck(walks, args.ou_theta, args.ou_sigma, rng)
-            action = rng.uniform(-1, 1, mu.shape) if step < args.warmup else mu + scale * walks
-        action = action.clip(-1, 1).astype(np.float32)
+        action, walks = explore(mu, walks, scale, step < args.warmup, args, rng)
 
         result = envs.step(action)  # the batch maps -1..1 onto the Box
         replay.add(observation, action, result)
