@@ -1,28 +1,27 @@
-"""Show what each ingredient of a fast preset is worth, by training without it.
+"""Show what each ingredient of a fast preset is worth, by training without it on several games.
 
     python benchmarks/ablate.py ddqn_atari
-    python benchmarks/ablate.py a2c_atari --only nothing LayerNorm
+    python benchmarks/ablate.py a2c_atari --only nothing LayerNorm --games Pong Phoenix --seed 2
 
-Each run changes one thing, and trains on one core for the same number of steps. One seed shows only
-the large effects. Ingredients that have no flag are taken out of a copy of the script. It needs
-Linux.
+A row's last cell is the mean of its human-normalised scores, each capped at 2. Ingredients that
+have no flag are taken out of a copy of the script. It trains a run a core. If it is stopped, the
+same command goes on where it was.
 """
 
 import argparse
-import csv
-import os
-import queue
+import itertools
 import statistics
-import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-ROOT = Path(__file__).resolve().parent.parent
-STEPS = {"ddqn_atari": 200_000, "a2c_atari": 400_000}  # about when quick seeds begin to win
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from benchmarks.scorecard import ROOT, last_quarter, one_a_core, record, train_on
+from tools.plotting.table import REFERENCES
+
+GAMES = ["Pong", "Breakout", "SpaceInvaders", "RoadRunner"]
+CAP = 2.0  # or one game on which humans are poor would decide
 
 
 class Without(NamedTuple):
@@ -71,30 +70,27 @@ def source_without(script: str, ingredient: str) -> str:
     return source
 
 
-def train_without(ingredient: str, args: argparse.Namespace, core: int) -> str:
-    """One run on one core, as a row of the table."""
-    without = INGREDIENTS[args.script][ingredient]
-    steps = args.steps or STEPS[args.script]
-    flags = f"--preset fast --env {args.env} --seed {args.seed} --total-steps {steps}"
-    for flag, limit in ("--target-return", args.target), ("--max-minutes", args.minutes):
-        flags += "" if limit is None else f" {flag} {limit}"
-    flags += f" {without.flags}"
-    os.sched_setaffinity(0, {core})  # of this thread, and so of the process that it starts
-    with tempfile.TemporaryDirectory() as scratch:
-        script, folder = Path(scratch, f"{args.script}.py"), Path(scratch, "run")
-        script.write_text(source_without(args.script, ingredient))
-        command = [sys.executable, str(script), "--run-dir", str(folder), *flags.split()]
-        environment = os.environ | {"PYTHONPATH": str(ROOT)}
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-        if done.returncode:
-            return f"| {ingredient} | failed: {done.stderr.strip().splitlines()[-1:]} | | | |"
-        *_, last = csv.DictReader((folder / "progress.csv").read_text().splitlines())
-        games = csv.DictReader((folder / "monitor.csv").read_text().splitlines()[1:])
-        scores = [float(game["r"]) for game in games][-20:]
-    how = f"`{without.flags}`" if without.flags else "an edit" * bool(without.edits)
-    minutes, steps = float(last["seconds"]) / 60, int(last["step"])
-    score = f"{statistics.mean(scores):.1f}" if scores else "none ended"
-    return f"| {ingredient} | {how} | {minutes:.1f} | {steps:,} | {score} |"
+def one_number(scores: dict[str, Any]) -> float:
+    """The mean over games, where 0 is random play and 1 a human."""
+    shares = []
+    for game, score in scores.items():
+        random, human = REFERENCES[game]
+        shares.append(min((score - random) / (human - random), CAP))
+    return statistics.mean(shares)
+
+
+def score_without(ingredient: str, game: str, args: argparse.Namespace) -> float | None:
+    """None if the run fails."""
+    script = args.keep / "scripts" / f"{ingredient} on {game}" / f"{args.script}.py"
+    script.parent.mkdir(parents=True, exist_ok=True)
+    script.write_text(source_without(args.script, ingredient))
+    flags = INGREDIENTS[args.script][ingredient].flags
+    try:
+        folder = train_on(script, game, args.seed, args.steps, args.keep, flags)
+    except ChildProcessError as error:
+        print(error, file=sys.stderr)
+        return None
+    return last_quarter(folder, args.steps)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -106,11 +102,11 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("script", choices=list(INGREDIENTS))
     add("--only", nargs="+", metavar="INGREDIENT", help="default: all, and 'nothing' to compare")
-    add("--env", default="Pong", help="default: Pong")
+    add("--games", nargs="+", choices=list(REFERENCES), default=GAMES, help="with sticky actions")
     add("--seed", type=int, default=1, help="default: 1")
-    add("--steps", type=int, help=f"of every run; default: {STEPS}")
-    add("--return", dest="target", type=float, help="end a run sooner, at this score")
-    add("--minutes", type=float, help="or after this long. Steps are then no longer equal")
+    add("--steps", type=int, default=300_000, help="of every run")
+    add("--keep", type=Path, default=Path("runs/ablations"), help="for the run folders")
+    add("--csv", type=Path, default=ROOT / "docs" / "ablations.csv", help="gets a row a run")
     return parser
 
 
@@ -120,25 +116,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     known = list(INGREDIENTS[args.script])
     if unknown := [name for name in args.only or [] if name not in known]:
         parser.error(f"{args.script} has no ingredient {unknown[0]!r}. Choose from {known}")
-    if not hasattr(os, "sched_setaffinity"):
-        parser.error("this needs Linux, to keep each run on one core")
-    idle: queue.SimpleQueue[int] = queue.SimpleQueue()
-    for core in os.sched_getaffinity(0):
-        idle.put(core)
-
-    def on_an_idle_core(ingredient: str) -> str:
-        core = idle.get()
-        try:
-            return train_without(ingredient, args, core)
-        finally:
-            idle.put(core)
-
-    print("| left out | by | minutes | steps | last 20 games |\n|---|---|---|---|---|", flush=True)
-    failed = False
-    with ThreadPoolExecutor(idle.qsize()) as pool:
-        for row in pool.map(on_an_idle_core, args.only or known):
-            print(row, flush=True)
-            failed |= "| failed: " in row
+    names, failed = args.only or known, False
+    jobs = list(itertools.product(names, args.games))
+    results = one_a_core(lambda job: score_without(job[0], job[1], args), jobs)
+    print(f"| left out | by | {' | '.join(args.games)} | human-normalised |")
+    print("|---" * (3 + len(args.games)) + "|", flush=True)
+    for name in names:
+        scores = dict(zip(args.games, itertools.islice(results, len(args.games)), strict=True))
+        for game, score in scores.items():
+            if score is not None:
+                run = {"script": args.script, "left_out": name, "game": game, "seed": args.seed}
+                record(args.csv, run | {"steps": args.steps, "score": score})
+        without, whole = INGREDIENTS[args.script][name], None not in scores.values()
+        how = f"`{without.flags}`" if without.flags else "an edit" if without.edits else ""
+        cells = ["failed" if score is None else f"{score:g}" for score in scores.values()]
+        mean = f"{one_number(scores):.2f}" if whole else ""
+        print(f"| {' | '.join([name, how, *cells, mean])} |", flush=True)
+        failed |= not whole
     return int(failed)
 
 

@@ -380,7 +380,7 @@ def make_parser() -> argparse.ArgumentParser:
             add("--games", nargs="+", choices=GAMES, default=GAMES, help="one run each")
             add("--seed", type=int, default=1, help="of every run")
             add("--steps", type=int, default=1_000_000, help="of every run")
-            add("--keep", metavar="DIR", default="runs/scorecard", help="for the run folders")
+            add("--keep", type=Path, default="runs/scorecard", help="for the run folders")
             add("--csv", type=Path, default=ROOT / "docs" / "scorecard.csv", help="for the results")
         if work in (pong, games):
             add("--scripts", nargs="+", choices=ATARI, default=ATARI, help="to train")
@@ -396,7 +396,10 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
-    args.work(args)
+    try:
+        args.work(args)
+    except ChildProcessError as error:
+        sys.exit(str(error))
     return 0
 
 

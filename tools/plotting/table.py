@@ -20,6 +20,10 @@ REFERENCES = {
     "MsPacman": (307.0, 6952.0),
     "RoadRunner": (11.5, 7845.0),
     "BattleZone": (2360.0, 37188.0),
+    "Phoenix": (761.4, 7242.6),
+    "NameThisGame": (2292.3, 8049.0),
+    "Freeway": (0.0, 29.6),
+    "Kangaroo": (52.0, 3035.0),
 }
 ALL_TASKS = "all tasks"
 CSV_COLUMNS = ["task", "run", "seed", "steps", "score", "source", "folder"]
