@@ -44,6 +44,7 @@ from common.flags import count, decay_rate, fraction, non_negative, positive, up
 from common.machine import add_device_flag, in_notebook, place_on, tune_process
 from common.normalizer import AtariNormalizer, Encoder
 from common.parallel_envs import add_parallel_flag, discrete_batch
+from common.precision import add_bfloat16_flag, use_bfloat16
 from common.schedules import inverse_time_decay, linear_decay, ramp_up
 from common.settings import FlagParser, off_atari, on_atari
 from common.spaces import Spaces
@@ -57,6 +58,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "fast": {  # Pong in minutes
         "network": "small", "entropy_loss_coefficient": 0.02, "entropy_decay_over": 450_000,
         "optimizer": "adam", "lr": 2e-3, "lr_halved_at": 500_000, "total_steps": 4_000_000,
+        "bfloat16": True,
     },
     "general": {  # any task but Atari
         "num_steps": 8, "entropy_loss_coefficient": 0.04, "entropy_halved_at": 30_000,
@@ -89,6 +91,7 @@ def add_flags(parser: FlagParser) -> None:
     add("--entropy-floor", type=fraction, default=0.05, help="the share that the decay leaves")
     add = parser.group("on Atari", on_atari)
     add("--network", choices=list(NETWORKS), default="nature", help="the encoder")
+    add_bfloat16_flag(parser)
     add_encoder_flags(parser)
     add_parallel_flag(parser)
     add_device_flag(parser)
@@ -321,6 +324,8 @@ def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
     network = ActorCritic(envs.spaces, args)
     network.normalizer.start(envs, seed)
     place_on(args.device, network)
+    if args.bfloat16:
+        use_bfloat16(network.trunk)
     return Agent(network, make_optimizer(network, args))
 
 

@@ -39,6 +39,7 @@ from common.envs import DiscreteBatch, MakeEnv
 from common.flags import count, decay_rate, fraction, non_negative, positive, up_to
 from common.machine import cpu_count, in_notebook, place_on
 from common.normalizer import AtariNormalizer, Encoder
+from common.precision import add_bfloat16_flag, use_bfloat16
 from common.schedules import inverse_time_decay, linear_decay, ramp_up
 from common.settings import FlagParser, off_atari, on_atari
 from common.shared_adam import SharedAdam
@@ -55,11 +56,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         "critic_loss_coefficient": 1.0, "entropy_loss_coefficient": 0.02,
         "entropy_halved_at": 200_000, "lr": 1e-3, "lr_halved_at": 1_000_000, "beta1": 0.5,
         "beta2": 0.99, "optimizer_eps": 5e-5, "max_grad_norm": 2.5, "total_steps": 4_000_000,
+        "bfloat16": True,
     },
 }
 PRESETS["general"] = PRESETS["fast"] | {  # any task but Atari
     "critic_loss_coefficient": 0.2, "entropy_loss_coefficient": 0.04, "entropy_halved_at": 30_000,
-    "lr_halved_at": 300_000, "total_steps": 1_500_000,
+    "lr_halved_at": 300_000, "total_steps": 1_500_000, "bfloat16": False,
 }
 
 
@@ -85,6 +87,7 @@ def add_flags(parser: FlagParser) -> None:
     add("--max-grad-norm", type=positive, default=40.0, help="clips the gradient's norm")
     add = parser.group("on Atari", on_atari)
     add("--life-ends-return", action=switch, default=False, help="a lost life is terminal")
+    add_bfloat16_flag(parser)
     add_encoder_flags(parser)
 
 
@@ -330,6 +333,8 @@ def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
     shared = ActorCritic(envs.spaces, args)
     shared.normalizer.start(envs, seed)
     place_on("cpu", shared)
+    if args.bfloat16:
+        use_bfloat16(shared.encoder)
     shared.share_memory()
     optimizer = SharedAdam(shared.parameters(), (args.beta1, args.beta2), args.optimizer_eps)
     return Agent(shared, optimizer)

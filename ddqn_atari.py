@@ -45,6 +45,7 @@ from common.frame_replay import FrameReplay, Transitions
 from common.machine import add_device_flag, cpu_count, in_notebook, place_on, tune_process
 from common.normalizer import AtariNormalizer, Encoder
 from common.parallel_envs import add_parallel_flag, discrete_batch
+from common.precision import add_bfloat16_flag, use_bfloat16
 from common.schedules import inverse_time_decay, ramp_up
 from common.settings import FlagParser, off_atari, on_atari
 from common.spaces import Spaces
@@ -59,7 +60,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "network": "small", "dueling": True, "num_envs": 32, "n_step": 6, "target_tau": 0.05,
         "buffer_size": 30_000, "warmup": 4_000, "batch_size": 64, "train_every": 32,
         "lr": 7e-4, "lr_halved_at": 300_000, "eps_min": 0.003, "eps_decay_over": 15_000,
-        "sync_every": 1_000, "total_steps": 4_000_000,
+        "sync_every": 1_000, "total_steps": 4_000_000, "bfloat16": True,
     },
     "general": {  # any task but Atari
         "dueling": True, "num_envs": 16, "n_step": 5, "target_tau": 0.02,
@@ -103,6 +104,7 @@ def add_flags(parser: FlagParser) -> None:
     add("--centered", action=switch, default=False, help="subtract the squared mean gradient")
     add = parser.group("on Atari", on_atari)
     add("--network", choices=list(NETWORKS), default="nature", help="the encoder")
+    add_bfloat16_flag(parser)
     add_encoder_flags(parser)
     add_parallel_flag(parser)
     add_device_flag(parser)
@@ -320,6 +322,8 @@ def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
     online = QNetwork(envs.spaces, args)
     online.normalizer.start(envs, seed)
     place_on(args.device, online)
+    if args.bfloat16:
+        use_bfloat16(online.trunk)
     target = copy.deepcopy(online)
     target.normalizer = online.normalizer  # both must read an observation alike
     player = target if args.target_tau else online  # an average of recent weights is steadier

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from common.precision import use_float32
 from common.spaces import Spaces
 
 OutputsOn = Callable[[Any, Spaces, Tensor], Any]  # a script's way to call any of its networks
@@ -23,8 +24,9 @@ def copy_of(network: nn.Module) -> nn.Module:
 
 @torch.no_grad()
 def probe(network: nn.Module, spaces: Spaces, outputs_on: OutputsOn) -> list[Tensor]:
-    """Taken on the CPU and on a copy, so that it is the same anywhere and changes nothing."""
+    """Taken on a float32 copy on the CPU, so that it is the same anywhere and changes nothing."""
     network, rng = copy_of(network).cpu(), np.random.RandomState(0)  # whose stream is frozen
+    use_float32(network)
     observations = torch.from_numpy(rng.randint(256, size=(4, *spaces.observation)).astype("B"))
     layer: Any
     for layer in network.modules():

@@ -23,7 +23,7 @@ from common.settings import FlagParser, Settings
 # Settings that belong to one invocation, and so are never taken from a checkpoint.
 NEVER_SAVED = {"script", "run_dir", "resume", "max_minutes", "eval", "video", "render"}
 NEVER_SAVED |= {"deterministic"}
-OF_THE_MACHINE = {"device", "processes", "parallel_envs"}
+OF_THE_MACHINE = {"device", "processes", "parallel_envs", "bfloat16"}
 FREE_ON_RESUME = NEVER_SAVED | OF_THE_MACHINE | {"total_steps", "target_return", "tensorboard"}
 FREE_ON_RESUME |= {"save_every", "eval_every", "eval_episodes"}
 ENCODER_SHAPE = {"normalize", "image_layout", "hidden_size", "action_masks"}

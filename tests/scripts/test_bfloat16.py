@@ -1,0 +1,65 @@
+"""--bfloat16 changes an encoder's arithmetic, and nothing that is saved."""
+
+import copy
+import importlib
+import pickle
+
+import pytest
+import torch
+from helpers import SCRIPTS, load, same, scores, train
+from torch import nn
+
+from common import precision
+
+each = pytest.mark.parametrize("script", SCRIPTS[:3])
+FAST = "--env", "Pong", "--preset", "fast"
+
+
+def on_a_machine(monkeypatch, native):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native}, False)
+
+
+@pytest.mark.parametrize(("native", "expected"), [(True, 1.0), (False, 1 + 2**-10)])
+def test_it_rounds_only_where_the_processor_has_it(native, expected, monkeypatch):
+    on_a_machine(monkeypatch, native)
+    encoder = nn.Sequential(nn.Linear(1, 1, bias=False))
+    nn.init.ones_(encoder[0].weight)
+    precision.use_bfloat16(encoder)
+    output = encoder(torch.tensor([[1 + 2**-10]]))
+    assert (output.item(), output.dtype) == (expected, torch.float32)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_such_as_a_target_network_uses_its_own_weights(duplicate, monkeypatch):
+    on_a_machine(monkeypatch, native=True)
+    encoder = nn.Linear(1, 1, bias=False)
+    precision.use_bfloat16(encoder)
+    other = duplicate(encoder)
+    nn.init.constant_(other.weight, 3 + 2**-10)
+    assert other(torch.ones(1)).item() == 3
+
+
+@each
+def test_the_fast_preset_asks_for_it_and_no_other_does(script):
+    parse = importlib.import_module(script).parse_args
+    asked = [parse(flags).bfloat16 for flags in (FAST, [], ["--env", "CartPole-v1"])]
+    assert asked == [True, False, False]
+
+
+@pytest.mark.parametrize("script", SCRIPTS[:2])
+def test_without_the_hardware_a_run_is_the_float32_one(script, catch, monkeypatch):
+    plain = train(script, "plain", *FAST, "--no-bfloat16")["model"]
+    for native in True, False:
+        on_a_machine(monkeypatch, native)
+        assert same(train(script, f"run-{native}", *FAST)["model"], plain) != native
+
+
+@each
+def test_a_run_is_saved_in_float32_and_goes_on_without_it(script, catch, monkeypatch, capsys):
+    on_a_machine(monkeypatch, native=True)
+    saved = train(script, "run", *FAST)
+    assert {weight.dtype for weight in saved["model"].values()} == {torch.float32}
+    on_a_machine(monkeypatch, native=False)
+    assert scores(script, "run", capsys, "--eval-episodes", 1)["episodes"] == 1
+    train(script, "run", *FAST, "--resume", "--total-steps", 200)
+    assert load("run")["step"] >= 200
