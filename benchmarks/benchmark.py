@@ -121,10 +121,12 @@ def speed(args: argparse.Namespace) -> None:
     dqn = "--warmup 500 --buffer-size 100000 --eps-initial 0.1"
     for script, flags, algorithm in ("a2c_atari", "", "A2C"), ("ddqn_atari", dqn, "DQN"):
         theirs, their_mb = peer_speed(algorithm, args.seconds)
-        ours, our_mb = steady_speed(script, f"--env Pong --device cpu {flags}", args.seconds)
-        hours = PEER_STEPS_TO_WIN[algorithm] / theirs / 3600
-        speeds = f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}"
-        row(f"`{script}`", *speeds, f"{our_mb:.0f}", f"{their_mb:.0f}", f"{hours:.1f}")
+        hours = f"{PEER_STEPS_TO_WIN[algorithm] / theirs / 3600:.1f}"
+        for precision in "", " --bfloat16":
+            settings = f"--env Pong --device cpu {flags}{precision}"
+            ours, our_mb = steady_speed(script, settings, args.seconds)
+            speeds = f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}"
+            row(f"`{script}{precision}`", *speeds, f"{our_mb:.0f}", f"{their_mb:.0f}", hours)
 
 
 def workers(args: argparse.Namespace) -> None:
