@@ -57,10 +57,10 @@ SCRIPT = "ddqn_atari"
 PRESETS: dict[str, dict[str, Any]] = {
     "classic": {},  # the defaults of the flags below
     "fast": {  # Pong in minutes
-        "network": "small", "dueling": True, "num_envs": 32, "n_step": 6, "target_tau": 0.05,
-        "buffer_size": 30_000, "warmup": 4_000, "batch_size": 64, "train_every": 32,
-        "lr": 7e-4, "lr_halved_at": 300_000, "eps_min": 0.003, "eps_decay_over": 15_000,
-        "sync_every": 1_000, "total_steps": 4_000_000, "bfloat16": True,
+        "network": "pooled", "dueling": True, "num_envs": 32, "n_step": 6, "target_tau": 0.05,
+        "buffer_size": 100_000, "warmup": 4_000, "batch_size": 64, "train_every": 32,
+        "lr": 1e-3, "lr_halved_at": 300_000, "eps_min": 0.003, "eps_decay_over": 15_000,
+        "gap_weight": 0.7, "sync_every": 1_000, "total_steps": 4_000_000, "bfloat16": True,
     },
     "general": {  # any task but Atari
         "dueling": True, "num_envs": 16, "n_step": 5, "target_tau": 0.02,
@@ -77,6 +77,7 @@ def add_flags(parser: FlagParser) -> None:
     add, switch = parser.group("Double DQN"), argparse.BooleanOptionalAction
     add("--dueling", action=switch, default=False, help="learn Q as value plus advantage")
     add("--double", action=switch, default=True, help="--no-double is plain DQN")
+    add("--gap-weight", type=decay_rate, default=0.0, help="advantage learning's alpha; 0 for none")
     add("--num-envs", type=up_to(4_096), default=1, help="games at once; steps count over all")
     add("--n-step", type=up_to(10_000), default=1, help="rewards summed before bootstrapping")
     add("--gamma", type=fraction, default=0.99, help="discount")
@@ -120,15 +121,17 @@ def nature_encoder() -> Encoder:
     ), 512
 
 
-def small_encoder() -> Encoder:
+def pooled_encoder() -> Encoder:
+    """Small, and with Impala's max-pooling (Espeholt et al. 2018), which tolerates shifts."""
     return AtariNormalizer(42, scale=16, subtract_background=True), nn.Sequential(
-        nn.Conv2d(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
-        nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (N, 32, 9, 9)
-        nn.Flatten(), nn.Linear(2592, 128), nn.LayerNorm(128), nn.ReLU(),
-    ), 128
+        nn.Conv2d(4, 16, 4, stride=2), nn.MaxPool2d(3, 2), nn.ReLU(),  # (N, 16, 9, 9)
+        nn.Conv2d(16, 32, 3, padding=1), nn.MaxPool2d(3, 2, padding=1), nn.ReLU(),  # (N, 32, 5, 5)
+        nn.Conv2d(32, 64, 3), nn.ReLU(),  # (N, 64, 3, 3)
+        nn.Flatten(), nn.Linear(576, 256), nn.LayerNorm(256), nn.ReLU(),
+    ), 256
 
 
-NETWORKS = {"nature": (nature_encoder, 84), "small": (small_encoder, 42)}  # and frame size
+NETWORKS = {"nature": (nature_encoder, 84), "pooled": (pooled_encoder, 42)}  # and frame size
 # fmt: on
 
 
@@ -217,11 +220,23 @@ def double_q_target(
     return reward + discount * target_q.gather(1, best).squeeze(1)  # (B,)
 
 
-def update(agent: Agent, batch: Transitions, gamma: float, double: bool) -> dict[str, float]:
+def action_gap(all_q: Tensor, q: Tensor) -> Tensor:
+    """How far each (B,) Q(s, a) falls short of the best in its row of (B, A), up to 1.
+
+    Advantage learning (Bellemare et al. 2016) takes a share of this off the target. The best action
+    keeps its value and the others sink, so a small error no longer changes which one is greedy.
+    """
+    return (all_q.amax(dim=1) - q).detach().clamp(max=1)
+
+
+def update(
+    agent: Agent, batch: Transitions, gamma: float, double: bool, gap_weight: float = 0.0
+) -> dict[str, float]:
     """One gradient step on the mean Huber loss between Q(s, a) and its n-step target.
 
-    Without `double` the target network also chooses the next action, as in plain DQN. `batch` has
-    `observation`, `action`, `next_observation`, and the three tensors of `n_step_return`.
+    Without `double` the target network also chooses the next action, as in plain DQN. The target is
+    lowered by `gap_weight` times the online network's `action_gap`. `batch` has `observation`,
+    `action`, `next_observation`, and the three tensors of `n_step_return`.
     """
     _, online, target, optimizer = agent
 
@@ -230,7 +245,9 @@ def update(agent: Agent, batch: Transitions, gamma: float, double: bool) -> dict
         target_q = target(batch.next_observation)  # (B, A)
         chooser_q = online(batch.next_observation) if double else target_q
         y = double_q_target(reward, discount, chooser_q, target_q)
-    q = online(batch.observation).gather(1, batch.action.unsqueeze(1)).squeeze(1)  # (B,)
+    all_q = online(batch.observation)  # (B, A)
+    q = all_q.gather(1, batch.action.unsqueeze(1)).squeeze(1)  # (B,)
+    y = y - gap_weight * action_gap(all_q, q)  # 0 in the paper
     loss = nn.functional.huber_loss(q, y)
     optimizer.zero_grad()
     loss.backward()
@@ -278,7 +295,7 @@ def learn(
             for _ in range(times_due(args.train_every, step, envs.num_envs)):
                 # The normaliser rescales the rewards, or clips Atari's to -1..1.
                 batch = replay.sample(args.batch_size, rng, device, online.normalizer.scaled)
-                losses = update(agent, batch, args.gamma, args.double)
+                losses = update(agent, batch, args.gamma, args.double, args.gap_weight)
                 if args.target_tau:
                     soft_update(target, online, args.target_tau)
 

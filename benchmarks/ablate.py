@@ -34,11 +34,13 @@ NETWORK = {
     "the smaller network": Without("--network nature"),
     "the mean frame": Without(edits=(("subtract_background=True", "subtract_background=False"),)),
     "the input's scale": Without(edits=(("scale=16", "scale=255"),)),
-    "LayerNorm": Without(edits=(("2592, 128), nn.LayerNorm(128),", "2592, 128),"),)),
+    "LayerNorm": Without(edits=(("nn.LayerNorm(", "nn.Identity("),)),
 }
 INGREDIENTS = {
     "ddqn_atari": NETWORK
     | {
+        "max-pooling": Without("--network small"),
+        "advantage learning": Without("--gap-weight 0"),
         "the dueling head": Without("--no-dueling"),
         "n-step returns": Without("--n-step 1"),
         "many games": Without("--num-envs 1"),

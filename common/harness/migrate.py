@@ -27,7 +27,7 @@ FORMAT_1_IMPLIED: dict[str, dict[str, Any]] = {
     "any": {"init_from": None, "schedule_start": 0, "return_scaling": "largest",
             "whole_images": False, "variance_floor": 1e-30},
     "ddqn_atari": {"normalize": True, "image_layout": "auto", "lr_halved_at": 0,
-                   "target_tau": 0.0, "beta2": 0.999,
+                   "target_tau": 0.0, "beta2": 0.999, "gap_weight": 0.0,
                    "hidden_size": 128, "action_masks": False, "parallel_envs": False,
                    "bfloat16": False},
     "a2c_atari": {"normalize": True, "image_layout": "auto", "lr_halved_at": 0,
@@ -208,7 +208,7 @@ def retired_skip(features: Tensor, memory: Tensor) -> Tensor:
 def retired_networks(script: str) -> dict[str, Any]:
     """More rows for the script's NETWORKS."""
     networks: dict[str, dict[str, Any]] = {
-        "ddqn_atari": {"tiny": (retired_tiny, 42)},
+        "ddqn_atari": {"tiny": (retired_tiny, 42), "small": (retired_small, 42)},
         "a2c_atari": {"motion": (functools.partial(retired_small, MotionConv), 42)},
         "a3c_discrete": {"small": (retired_small, {"size": 42, "stack": 4}, 128, retired_skip)},
     }

@@ -1,5 +1,7 @@
+import itertools
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -47,6 +49,35 @@ def test_each_update_steps_along_its_own_gradient():
     for _ in range(2):
         ddqn.update(ddqn.Agent(online, online, target, optimizer), batch, 0.5, True)
     assert online.q.tolist() == [[0, 0.5], [0, 0]]
+
+
+def test_advantage_learning_lowers_only_the_targets_of_worse_actions():
+    """Each Q is its reward already. The actions taken are 0, 0.5 and 7 short of the best."""
+    online, target = Table([[2.0, 1], [3, 3.5], [-3, 4]]), Table([[0.0, 9], [9, 0], [9, 0]])
+    fields = [0, 1, 2], [0, 0, 0], [[2.0], [3], [-3]], [1] * 3, [True] * 3, [0] * 3
+    agent = ddqn.Agent(online, online, target, torch.optim.SGD(online.parameters(), 0))
+    ddqn.update(agent, Transitions(*map(tensor, fields)), 0.5, True, gap_weight=0.6)
+    assert online.q.grad.numpy() == pytest.approx(np.array([[0, 0], [0.1, 0], [0.2, 0]]))
+
+
+@pytest.mark.parametrize(("gap_weight", "worse"), [(0, 0.9), (0.75, 0.6)])
+def test_the_real_loop_widens_the_action_gap_by_one_over_one_less_the_weight(gap_weight, worse):
+    class TwoArms(gym.Env):
+        observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            return np.ones(1, np.float32), {}
+
+        def step(self, action):
+            return np.ones(1, np.float32), [1, 0.9][action], True, False, {}
+
+    flags = f"--env CartPole-v1 --no-normalize --warmup 64 --gap-weight {gap_weight}"
+    args = ddqn.parse_args(flags.split())
+    envs = ddqn.build_envs(args, TwoArms)
+    agent = ddqn.build_agent(args, envs, 0)
+    for _ in itertools.islice(ddqn.learn(args, envs, agent, 0), 250):
+        pass
+    assert agent.online(torch.ones(1, 1))[0].tolist() == pytest.approx([1, worse], abs=0.02)
 
 
 def test_a_soft_update_moves_only_the_target_and_by_tau():
