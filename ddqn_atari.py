@@ -10,9 +10,9 @@ high, so Double DQN lets the online network choose the action and the target net
     python ddqn_atari.py --env CartPole-v1
 
 Unlike the paper, Atari's defaults run 10M steps rather than 50M, use Adam rather than RMSprop, and
-go on lowering epsilon below 0.1. `--preset fast` adds a small network, a dueling head, n-step
-returns, many games at once, a falling learning rate and a Polyak-averaged target network. Any other
-task gets the `general` preset, which also normalises observations and rewards.
+go on lowering epsilon below 0.1. `--preset fast` adds a small pooling network, a dueling head,
+n-step returns, advantage learning, many games at once, a falling learning rate and a soft target.
+Any other task gets the `general` preset, which also normalises observations and rewards.
 
 Shapes: N games, B transitions in a batch, n steps in a transition, A actions.
 
