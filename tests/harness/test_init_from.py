@@ -148,7 +148,7 @@ def test_what_cannot_be_taken_over_is_refused_before_there_is_a_folder(
 def test_another_preset_changes_the_settings_but_not_the_network():
     flags = "--init-from", str(ROOT / "pretrained" / "ddqn_atari.pt"), "--preset", "classic"
     args = importlib.import_module("ddqn_atari").parse_args(flags)
-    assert (args.network, args.dueling, args.env, args.n_step) == ("small", True, "Pong", 1)
+    assert (args.network, args.dueling, args.env, args.n_step) == ("pooled", True, "Pong", 1)
 
 
 @pytest.mark.parametrize(
