@@ -11,7 +11,7 @@ high, so Double DQN lets the online network choose the action and the target net
 
 Unlike the paper, Atari's defaults run 10M steps rather than 50M, use Adam rather than RMSprop, and
 go on lowering epsilon below 0.1. `--preset fast` adds a small pooling network, a dueling head,
-n-step returns, advantage learning, many games at once, a falling learning rate and a soft target.
+n-step returns, advantage learning, many games at once and a soft target, and lets n and lr fall.
 Any other task gets the `general` preset, which also normalises observations and rewards.
 
 Shapes: N games, B transitions in a batch, n steps in a transition, A actions.
@@ -46,7 +46,7 @@ from common.machine import add_device_flag, cpu_count, in_notebook, place_on, tu
 from common.normalizer import AtariNormalizer, Encoder
 from common.parallel_envs import add_parallel_flag, discrete_batch
 from common.precision import add_bfloat16_flag, use_bfloat16
-from common.schedules import inverse_time_decay, ramp_up
+from common.schedules import inverse_time_decay, linear_decay, ramp_up
 from common.settings import FlagParser, off_atari, on_atari
 from common.spaces import Spaces
 from common.step import Envs, Report
@@ -57,7 +57,8 @@ SCRIPT = "ddqn_atari"
 PRESETS: dict[str, dict[str, Any]] = {
     "classic": {},  # the defaults of the flags below
     "fast": {  # Pong in minutes
-        "network": "pooled", "dueling": True, "num_envs": 32, "n_step": 6, "target_tau": 0.05,
+        "network": "pooled", "dueling": True, "num_envs": 32, "target_tau": 0.05,
+        "n_step": 10, "n_step_min": 3, "n_step_decay_over": 350_000,
         "buffer_size": 100_000, "warmup": 4_000, "batch_size": 64, "train_every": 32,
         "lr": 1e-3, "lr_halved_at": 300_000, "eps_min": 0.003, "eps_decay_over": 15_000,
         "gap_weight": 0.7, "sync_every": 1_000, "total_steps": 4_000_000, "bfloat16": True,
@@ -80,6 +81,7 @@ def add_flags(parser: FlagParser) -> None:
     add("--gap-weight", type=decay_rate, default=0.0, help="advantage learning's alpha; 0 for none")
     add("--num-envs", type=up_to(4_096), default=1, help="games at once; steps count over all")
     add("--n-step", type=up_to(10_000), default=1, help="rewards summed before bootstrapping")
+    add("--n-step-decay-over", type=count, default=0, help="steps of its linear decay; 0 for none")
     add("--gamma", type=fraction, default=0.99, help="discount")
     add("--buffer-size", type=positive_count, default=1_000_000, help="steps in the replay memory")
     add("--warmup", type=count, default=50_000, help="random steps before the first update")
@@ -95,6 +97,8 @@ def add_flags(parser: FlagParser) -> None:
     add("--optimizer-eps", type=positive, default=1e-5, help="added to the denominator")
     add("--beta2", type=decay_rate, default=lambda a: 0.999 if a.optimizer == "adam" else 0.95,
         help="decay of squared gradients (default: 0.999; RMSprop: 0.95)")
+    add = parser.group("with --n-step-decay-over", lambda a: a.n_step_decay_over > 0)
+    add("--n-step-min", type=up_to(10_000), default=1, help="where that decay stops")
     add = parser.group("with --target-tau 0", lambda a: not a.target_tau)
     add("--sync-every", type=positive_count, default=10_000, help="steps between target copies")
     add = parser.group("with --eps-final at most --eps-min", lambda a: a.eps_final <= a.eps_min)
@@ -268,6 +272,15 @@ def learning_rate_at(step: int, args: argparse.Namespace) -> float:
     return args.lr * ramp_up(updates, args.lr_ramp) * inverse_time_decay(step, args.lr_halved_at)
 
 
+def n_step_at(step: int, args: argparse.Namespace) -> int:
+    """A receding update horizon (Schwarzer et al. 2023), which never exceeds `--n-step`.
+
+    Long returns spread the first rewards quickly. Short ones owe less to an older policy's actions.
+    """
+    falling = round(args.n_step * linear_decay(step, args.n_step_decay_over))
+    return min(max(falling, args.n_step_min), args.n_step)
+
+
 def times_due(every: int, step: int, stride: int) -> int:
     """The multiples of `every` in the last `stride` steps. `step % every == 0` would miss some."""
     return step // every - (step - stride) // every
@@ -292,6 +305,7 @@ def learn(
         losses = {}
         if len(replay) >= max(args.warmup, 1):  # not `step`: a run may start again empty
             optimizer.param_groups[0]["lr"] = learning_rate_at(step, args)
+            replay.horizon = n_step_at(step, args)
             for _ in range(times_due(args.train_every, step, envs.num_envs)):
                 # The normaliser rescales the rewards, or clips Atari's to -1..1.
                 batch = replay.sample(args.batch_size, rng, device, online.normalizer.scaled)

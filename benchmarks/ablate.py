@@ -43,6 +43,7 @@ INGREDIENTS = {
         "advantage learning": Without("--gap-weight 0"),
         "the dueling head": Without("--no-dueling"),
         "n-step returns": Without("--n-step 1"),
+        "the fall of n": Without("--n-step 6 --n-step-decay-over 0"),
         "many games": Without("--num-envs 1"),
         "the larger batch": Without("--batch-size 32"),
         "rare updates": Without("--train-every 4"),

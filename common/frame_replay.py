@@ -36,6 +36,7 @@ class FrameReplay:
         self.stacked = len(shape) > 1
         self.stack, frame_shape = (int(shape[0]), shape[1:]) if self.stacked else (1, shape)
         self.num_envs, self.n_step = num_envs, n_step
+        self.horizon = n_step  # the n of a sample, which a caller may lower
         self.usable_rows = math.ceil(capacity / num_envs)
         # The oldest transition needs the frames before it, and the newest the n after it.
         self.rows = self.usable_rows + self.stack - 1 + n_step
@@ -113,7 +114,7 @@ class FrameReplay:
         else:
             indices, probabilities = self.draw(batch_size, rng, weights)
         first, env = np.divmod(indices, self.num_envs)
-        window = (first[:, None] + np.arange(self.n_step)) % self.rows, env[:, None]  # (B, n)
+        window = (first[:, None] + np.arange(self.horizon)) % self.rows, env[:, None]  # (B, n)
         ends = self.terminal[window] | self.truncated[window]
         taken = ends.cumsum(axis=1) - ends == 0  # up to and including the first end
         steps = taken.sum(axis=1)

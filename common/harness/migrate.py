@@ -28,6 +28,7 @@ FORMAT_1_IMPLIED: dict[str, dict[str, Any]] = {
             "whole_images": False, "variance_floor": 1e-30},
     "ddqn_atari": {"normalize": True, "image_layout": "auto", "lr_halved_at": 0,
                    "target_tau": 0.0, "beta2": 0.999, "gap_weight": 0.0,
+                   "n_step_decay_over": 0, "n_step_min": 1,
                    "hidden_size": 128, "action_masks": False, "parallel_envs": False,
                    "bfloat16": False},
     "a2c_atari": {"normalize": True, "image_layout": "auto", "lr_halved_at": 0,

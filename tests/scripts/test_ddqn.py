@@ -221,6 +221,23 @@ def test_cadences_count_steps_over_all_games(catch, updates, num_envs):
     assert np.diff(copies[1:]) == pytest.approx([501 / 4] * 2, abs=2)
 
 
+@pytest.mark.parametrize(
+    ("flags", "horizons"),
+    [
+        ("--n-step-decay-over 0", [5]),
+        ("--n-step-decay-over 200 --n-step-min 1", [5, 4, 3, 2, 1]),
+        ("--n-step-decay-over 200 --n-step-min 3", [5, 4, 3]),
+        ("--n-step-decay-over 200 --n-step-min 8", [5]),
+    ],
+)
+def test_returns_shorten_as_the_horizon_recedes(catch, updates, flags, horizons):
+    flags = f"--warmup 0 --n-step 5 --num-envs 1 --train-every 1 --total-steps 300 {flags}"
+    train("ddqn_atari", "run", *flags.split())
+    longest = [batch.rewards.shape[1] for batch, _ in updates]
+    assert [n for n, _ in itertools.groupby(longest)] == horizons
+    assert all(batch.steps.max() <= n for (batch, _), n in zip(updates, longest, strict=True))
+
+
 def test_a_soft_target_trails_the_online_network_and_is_the_agent_that_is_saved(catch, updates):
     flags = "--target-tau 0.25 --warmup 0 --n-step 1 --train-every 4 --num-envs 4"
     saved = train("ddqn_atari", "run", *flags.split())
