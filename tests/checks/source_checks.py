@@ -55,7 +55,7 @@ def test_an_ablation_takes_its_ingredient_out(script, name, catch):
     if flags := ablate.INGREDIENTS[script][name].flags.split():
         classic, fast = (vars(whole["parse_args"](["--preset", p])) for p in ("classic", "fast"))
         changed = vars(edited["parse_args"](["--preset", "fast", *flags])).items() - fast.items()
-        plainer = [*classic.items(), ("network", "small")]
+        plainer = [*classic.items(), ("network", "small"), ("n_step", 6)]  # n held midway
         assert changed and all(setting in plainer for setting in changed)
         return
 
