@@ -143,7 +143,7 @@ TRAPS = {
              "device, online.normalizer.scaled)", "device)",
              "batch.rewards"),
         Trap("evaluation draws from training's stream", "interface::a_seed_repeats_with_evaluation_on_or_off_from_a_notebook",
-             "rng, device = np.random.default_rng(seed),", "rng = Policy.rng = np.random.default_rng(seed)\n    Policy.__init__ = lambda self, network, spaces, _: vars(self).update(network=network, spaces=spaces)\n    _, device = None,",
+             "rng, device = np.random.default_rng(seed),", "rng = Policy.rng = np.random.default_rng(seed)\n    Policy.__init__ = lambda self, network, spaces, _: vars(self).update(network=network, spaces=spaces, deterministic=False)\n    _, device = None,",
              'at assert same(load("again")'),
     ],
     "a2c_atari.py": [
