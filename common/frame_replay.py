@@ -114,7 +114,8 @@ class FrameReplay:
         else:
             indices, probabilities = self.draw(batch_size, rng, weights)
         first, env = np.divmod(indices, self.num_envs)
-        window = (first[:, None] + np.arange(self.horizon)) % self.rows, env[:, None]  # (B, n)
+        n = min(self.horizon, self.n_step)  # a longer window could cross the write position
+        window = (first[:, None] + np.arange(n)) % self.rows, env[:, None]  # (B, n)
         ends = self.terminal[window] | self.truncated[window]
         taken = ends.cumsum(axis=1) - ends == 0  # up to and including the first end
         steps = taken.sum(axis=1)

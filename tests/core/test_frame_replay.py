@@ -65,7 +65,8 @@ def test_replay_agrees_with_a_naive_list(capacity, num_envs, n_step, rounds, see
             for history in histories:
                 history[-1][4] = not history[-1][3]
 
-        replay.horizon = horizon = int(rng.integers(1, n_step + 1))
+        replay.horizon = int(rng.integers(1, n_step + 2))
+        horizon = min(replay.horizon, n_step)
         kept = range(max(done - n_step, 0))[-int(np.ceil(capacity / num_envs)) :]
         expected = {
             h[t][0][-1].tobytes(): naive_transition(h, t, horizon) for h in histories for t in kept
