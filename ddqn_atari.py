@@ -126,12 +126,15 @@ def nature_encoder() -> Encoder:
 
 
 def pooled_encoder() -> Encoder:
-    """Small, and with Impala's max-pooling (Espeholt et al. 2018), which tolerates shifts."""
+    """DQN's, scaled down, and then max-pooled as in Impala (Espeholt et al. 2018).
+
+    Pooling tolerates shifts. It comes last, so that the convolutions see exact positions.
+    """
     return AtariNormalizer(42, scale=16, subtract_background=True), nn.Sequential(
-        nn.Conv2d(4, 16, 4, stride=2), nn.MaxPool2d(3, 2), nn.ReLU(),  # (N, 16, 9, 9)
-        nn.Conv2d(16, 32, 3, padding=1), nn.MaxPool2d(3, 2, padding=1), nn.ReLU(),  # (N, 32, 5, 5)
-        nn.Conv2d(32, 64, 3), nn.ReLU(),  # (N, 64, 3, 3)
-        nn.Flatten(), nn.Linear(576, 256), nn.LayerNorm(256), nn.ReLU(),
+        nn.Conv2d(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
+        nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (N, 32, 9, 9)
+        nn.Conv2d(32, 32, 3), nn.MaxPool2d(3, 2, padding=1), nn.ReLU(),  # (N, 32, 4, 4)
+        nn.Flatten(), nn.Linear(512, 256), nn.LayerNorm(256), nn.ReLU(),
     ), 256
 
 

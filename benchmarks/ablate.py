@@ -29,6 +29,7 @@ class Without(NamedTuple):
     edits: tuple[tuple[str, str], ...] = ()  # (old, new) in the script's text
 
 
+POOL = "nn.MaxPool2d(3, 2, padding=1), "
 NETWORK = {
     "nothing": Without(),
     "the smaller network": Without("--network nature"),
@@ -39,7 +40,7 @@ NETWORK = {
 INGREDIENTS = {
     "ddqn_atari": NETWORK
     | {
-        "max-pooling": Without("--network small"),
+        "max-pooling": Without(edits=((POOL, ""), ("nn.Linear(512, 256)", "nn.Linear(1568, 256)"))),
         "advantage learning": Without("--gap-weight 0"),
         "the dueling head": Without("--no-dueling"),
         "n-step returns": Without("--n-step 1"),

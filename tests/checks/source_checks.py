@@ -23,6 +23,7 @@ from tools import bundle
 from tools.exercises import questions
 
 ABLATIONS = [(script, name) for script, all_ in ablate.INGREDIENTS.items() for name in all_]
+LAYERS = {"max-pooling": "MaxPool2d"}  # ingredients that torch calls otherwise
 
 
 def read(path):
@@ -55,7 +56,7 @@ def test_an_ablation_takes_its_ingredient_out(script, name, catch):
     if flags := ablate.INGREDIENTS[script][name].flags.split():
         classic, fast = (vars(whole["parse_args"](["--preset", p])) for p in ("classic", "fast"))
         changed = vars(edited["parse_args"](["--preset", "fast", *flags])).items() - fast.items()
-        plainer = [*classic.items(), ("network", "small"), ("n_step", 6)]  # n held midway
+        plainer = [*classic.items(), ("n_step", 6)]  # n held midway
         assert changed and all(setting in plainer for setting in changed)
         return
 
@@ -70,7 +71,7 @@ def test_an_ablation_takes_its_ingredient_out(script, name, catch):
         inputs["the input's scale"] = agent[0].normalizer.scale != 255
         return layers | {name for name, present in inputs.items() if present}
 
-    assert ingredients(whole) - ingredients(edited) == {name}
+    assert ingredients(whole) - ingredients(edited) == {LAYERS.get(name, name)}
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
