@@ -41,6 +41,13 @@ def test_the_table_groups_seeds_and_tells_experiments_apart(capsys):
     assert "e has finished no episode" in err and not Path("curves.png").exists()
 
 
+def test_a_table_without_a_known_game_has_no_column_for_humans(capsys):
+    write_run("a", [5] * 100, "CartPole-v1", seed=1)
+    assert plot.main(["a", "--table"]) == 0
+    out = capsys.readouterr().out
+    assert "human" not in out and [len(row) for row in table_in(out)] == [7]
+
+
 def test_a_sweep_is_looked_into_and_annealed_budgets_are_told_apart(capsys):
     Path("sweep").mkdir()
     Path("agent.pt").touch()

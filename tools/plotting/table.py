@@ -152,7 +152,8 @@ def markdown(summary: Summary) -> str:
         steps = f"{np.median([log.episodes['step'][-1] for log in row.logs]):,.0f}"
         seeds = str(min(map(len, row.scores)))
         lines.append([cell(row.task), cell(row.label), seeds, steps, score, span, verdict, human])
-    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    columns = 8 if any(reference(row.task, y) for row in rows) else 7  # only games have the last
+    table = "\n".join(f"| {' | '.join(line[:columns])} |" for line in lines)
     return "\n\n".join(filter(None, [table, "\n".join(notes)]))
 
 
