@@ -269,6 +269,16 @@ def test_the_table_compares_final_evaluations_on_each_task_and_over_all(capsys):
     assert plot.main(["*-v1-*", "--csv", "Acrobot-v1-0.9-0/monitor.csv"]) == 2
 
 
+def test_a_task_on_which_all_runs_tie_is_left_out_of_the_aggregate(capsys):
+    write_study()
+    for path in Path().glob("CartPole-*/score.json"):
+        path.write_text(json.dumps({"mean": 500, "training_episodes": 3}))
+    assert plot.main(["*-v1-*", "--table"]) == 0
+    out = capsys.readouterr().out
+    assert [row[4] for row in table_in(out) if row[0] == "all tasks"] == ["0.20", "0.80"]
+    assert "CartPole-v1 is left out" in out
+
+
 def test_the_picture_has_each_interval():
     write_study()
     groups = plot.group([read_run(path) for path in sorted(Path().iterdir())])

@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,15 +76,19 @@ def over_all_tasks(rows: list[Row], y: str, baseline: str) -> tuple[list[Row], s
     first, *others = tasks.values()
     labels = [label for label in first if others and all(label in task for task in others)]
     is_human = all(reference(task, y) for task in tasks)
-    scores: dict[str, list[np.ndarray]] = {label: [] for label in labels}
+    scores: dict[str, list[np.ndarray]] = defaultdict(list)
+    runs: dict[str, list[Log]] = defaultdict(list)
+    ends = "random play and 1 a human" if is_human else "its worst run here and 1 its best"
+    note = f"Over all tasks, each is first scaled so that 0 is {ends}."
     for task, by_label in tasks.items() if labels else ():
         every = np.concatenate([by_label[label].scores[0] for label in labels])
         low, high = (is_human and reference(task, y)) or (every.min(), every.max())
+        if low == high:  # it has no scale, and any constant would crowd the others out of the IQM
+            note += f" {cell(task)} is left out, since all its runs tie."
+            continue
         for label in labels:
-            scores[label].append((by_label[label].scores[0] - low) / (high - low or 1))
-    runs = {label: [log for task in tasks.values() for log in task[label].logs] for label in labels}
-    ends = "random play and 1 a human" if is_human else "its worst run here and 1 its best"
-    note = f"Over all tasks, each is first scaled so that 0 is {ends}."
+            scores[label].append((by_label[label].scores[0] - low) / (high - low))
+            runs[label] += by_label[label].logs
     return rows_of(ALL_TASKS, runs, scores, baseline), note
 
 
