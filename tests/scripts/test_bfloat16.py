@@ -19,14 +19,16 @@ def on_a_machine(monkeypatch, native):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native}, False)
 
 
-@pytest.mark.parametrize(("native", "expected"), [(True, 1.0), (False, 1 + 2**-10)])
-def test_it_rounds_only_where_the_processor_has_it(native, expected, monkeypatch):
+@pytest.mark.parametrize(
+    ("native", "batch", "expected"), [(True, 2, 1.0), (False, 2, 1 + 2**-10), (True, 1, 1 + 2**-10)]
+)
+def test_it_rounds_only_a_batch_on_a_processor_that_has_it(native, batch, expected, monkeypatch):
     on_a_machine(monkeypatch, native)
     encoder = nn.Sequential(nn.Linear(1, 1, bias=False))
     nn.init.ones_(encoder[0].weight)
     precision.use_bfloat16(encoder)
-    output = encoder(torch.tensor([[1 + 2**-10]]))
-    assert (output.item(), output.dtype) == (expected, torch.float32)
+    output = encoder(torch.full((batch, 1), 1 + 2**-10))
+    assert (output[0].item(), output.dtype) == (expected, torch.float32)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -36,7 +38,7 @@ def test_a_copy_such_as_a_target_network_uses_its_own_weights(duplicate, monkeyp
     precision.use_bfloat16(encoder)
     other = duplicate(encoder)
     nn.init.constant_(other.weight, 3 + 2**-10)
-    assert other(torch.ones(1)).item() == 3
+    assert other(torch.ones(2, 1)).tolist() == [[3], [3]]
 
 
 @each
