@@ -25,14 +25,17 @@ from tools.plotting.table import Row, Summary, markdown, summarise, write_csv
 
 
 def band(seeds: list[Columns], x_axis: str, window: int) -> tuple[np.ndarray, np.ndarray]:
-    """Points along x, and there the least, the median and the most of the seeds that got so far."""
+    """Points along x, and there the least, the median and the most of the seeds.
+
+    A seed that has stopped keeps its last value, or the slowest would come to stand for all.
+    """
     xs = [seed["step"] if x_axis == "steps" else seed["t"] / 60 for seed in seeds]
     grid = np.unique(np.concatenate([x[:: 1 + len(x) // 1000] for x in xs] + [x[-1:] for x in xs]))
     curves = []
     for x, seed in zip(xs, seeds, strict=True):
         sums = np.convolve(seed["y"], np.ones(min(window, len(x))))[: len(x)]
         smooth = sums / np.minimum(np.arange(1, len(x) + 1), window)
-        curves.append(np.interp(grid, x, smooth, left=np.nan, right=np.nan))
+        curves.append(np.interp(grid, x, smooth, left=np.nan))
     return grid, np.nanpercentile(curves, [0, 50, 100], axis=0)
 
 

@@ -155,6 +155,13 @@ def test_seeds_are_drawn_as_a_median_by_steps_or_minutes():
     ]
 
 
+def test_the_seed_that_ends_last_does_not_become_the_median():
+    scores = [[0, 18], [0, 9, 19], [0, 1, 2, 3]]
+    logs = [write_run(str(i), returns, seed=i) for i, returns in enumerate(scores)]
+    (axes,) = plot.draw(plot.group(logs), "steps", "return", window=1).axes
+    assert axes.lines[0].get_ydata().tolist() == [0, 9, 18, 18]
+
+
 def test_real_runs_are_drawn(trained, capsys):
     runs = [str(trained(script)) for script in ("ddqn_atari", "rdpg")]
     assert plot.main([*runs, "--y", "mean_q", "--out", "q.png"]) == 0
