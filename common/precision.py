@@ -23,7 +23,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def under_autocast(encoder: nn.Module, inputs: Tensor) -> Tensor:
-    """But for a lone observation, where converting the weights costs more than it saves."""
+    """A batch of one stays in float32, since converting the weights costs more than it saves."""
     with torch.autocast(inputs.device.type, torch.bfloat16, enabled=len(inputs) > 1):
         return type(encoder).forward(encoder, inputs).float()
 
