@@ -87,7 +87,7 @@ def add_flags(parser: FlagParser) -> None:
     add("--train-every", type=positive_count, default=3, help="steps between updates")
     add = parser.group("exploration")
     add("--warmup", type=count, default=1_000, help="random steps before any update")
-    add("--pink-noise", action=switch, default=True, help="add slower walks; in the warm-up too")
+    add("--pink-noise", action=switch, default=True, help="add slower random walks")
     add("--ou-theta", type=fraction, default=0.7, help="Ornstein-Uhlenbeck mean reversion")
     add("--ou-sigma", type=non_negative, default=1.0, help="its scale, for actions in -1..1")
     add("--noise-decay-over", type=positive_count, default=7_000, help="steps of a linear decay")
@@ -207,11 +207,15 @@ def explore(
     """The actor's (1, A) choice with noise added, and the walks that the noise goes on from."""
     if args.pink_noise:
         walks = pink_noise(walks, args.ou_theta, rng)
-        noise = walks.sum(axis=0, keepdims=True)
-        action = noise if warming_up else mu + scale * args.ou_sigma * noise
+        action = mu + scale * args.ou_sigma * walks.sum(axis=0)
     else:
         walks = ornstein_uhlenbeck(walks, args.ou_theta, args.ou_sigma, rng)
-        action = rng.uniform(-1, 1, mu.shape) if warming_up else mu + scale * walks
+        action = mu + scale * walks
+    if warming_up:
+        # One motor explores far by drifting. Several would throw a body over, and it would then
+        # learn only how to move while lying down.
+        drifts = args.pink_noise and mu.size == 1
+        action = walks.sum(axis=0, keepdims=True) if drifts else rng.uniform(-1, 1, mu.shape)
     return action.clip(-1, 1).astype(np.float32), walks
 
 

@@ -219,6 +219,20 @@ def test_pink_noise_has_unit_variance_and_power_that_falls_as_one_over_the_frequ
     assert noise.var() == pytest.approx(1, abs=0.05) and slope == pytest.approx(-1, abs=0.15)
 
 
+@pytest.mark.parametrize(
+    ("flags", "actions", "drifts"), [("", 1, True), ("", 6, False), ("--no-pink-noise", 1, False)]
+)
+def test_the_warm_up_ignores_the_actor_and_drifts_only_with_one_action(flags, actions, drifts):
+    args, rng = rdpg.parse_args(flags.split()), np.random.default_rng(0)
+    mu, walks, taken = np.ones((1, actions)), np.zeros((4 if args.pink_noise else 1, actions)), []
+    for _ in range(5000):
+        action, walks = rdpg.explore(mu, walks, 1.0, True, args, rng)
+        taken.append(action[0, 0])
+    correlation = np.corrcoef(taken[1:], taken[:-1])[0, 1]
+    assert abs(np.mean(taken)) < 0.2 and np.std(taken) > 0.5
+    assert correlation > 0.5 if drifts else abs(correlation) < 0.05
+
+
 def test_noise_fades_after_the_warm_up():
     assert [rdpg.noise_scale_at(step, 10, 100, 0.2) for step in (0, 60, 999)] == [1, 0.5, 0.2]
 
