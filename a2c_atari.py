@@ -58,7 +58,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     "fast": {  # Pong in minutes
         "network": "small", "entropy_loss_coefficient": 0.02, "entropy_decay_over": 450_000,
         "optimizer": "adam", "lr": 2e-3, "lr_halved_at": 500_000, "total_steps": 4_000_000,
-        "bfloat16": True,
     },
     "general": {  # any task but Atari
         "num_steps": 8, "entropy_loss_coefficient": 0.04, "entropy_halved_at": 30_000,

@@ -13,6 +13,7 @@ from common import precision
 
 each = pytest.mark.parametrize("script", SCRIPTS[:3])
 FAST = "--env", "Pong", "--preset", "fast"
+MIXED = *FAST, "--bfloat16"
 
 
 def on_a_machine(monkeypatch, native):
@@ -42,10 +43,10 @@ def test_a_copy_such_as_a_target_network_uses_its_own_weights(duplicate, monkeyp
 
 
 @each
-def test_the_fast_preset_asks_for_it_and_no_other_does(script):
+def test_only_the_fast_presets_ask_for_it_and_a2cs_does_not(script):
     parse = importlib.import_module(script).parse_args
     asked = [parse(flags).bfloat16 for flags in (FAST, [], ["--env", "CartPole-v1"])]
-    assert asked == [True, False, False]
+    assert asked == [script != "a2c_atari", False, False]
 
 
 @pytest.mark.parametrize("script", SCRIPTS[:2])
@@ -53,15 +54,15 @@ def test_without_the_hardware_a_run_is_the_float32_one(script, catch, monkeypatc
     plain = train(script, "plain", *FAST, "--no-bfloat16")["model"]
     for native in True, False:
         on_a_machine(monkeypatch, native)
-        assert same(train(script, f"run-{native}", *FAST)["model"], plain) != native
+        assert same(train(script, f"run-{native}", *MIXED)["model"], plain) != native
 
 
 @each
 def test_a_run_is_saved_in_float32_and_goes_on_without_it(script, catch, monkeypatch, capsys):
     on_a_machine(monkeypatch, native=True)
-    saved = train(script, "run", *FAST)
+    saved = train(script, "run", *MIXED)
     assert {weight.dtype for weight in saved["model"].values()} == {torch.float32}
     on_a_machine(monkeypatch, native=False)
     assert scores(script, "run", capsys, "--eval-episodes", 1)["episodes"] == 1
-    train(script, "run", *FAST, "--resume", "--total-steps", 200)
+    train(script, "run", *MIXED, "--resume", "--total-steps", 200)
     assert load("run")["step"] >= 200
