@@ -249,7 +249,8 @@ def a3c_loss(
 ) -> tuple[Tensor, dict[str, float]]:
     """Summed over time and averaged over environments. Also returns what is worth logging.
 
-    It takes `gamma`, `gae_lambda` and `critic_loss_coefficient` from `args`, and `entropy_weight`.
+    The weights of the terms are 1, `args.critic_loss_coefficient` and `entropy_weight`. The
+    advantage takes `gamma` and `gae_lambda` from `args`.
     """
     rewards, masks, cut_values = rollout.rewards, rollout.masks, rollout.cut_values
     values, last_value = rollout.values, rollout.last_value
