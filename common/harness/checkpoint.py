@@ -9,7 +9,7 @@ import time
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, Protocol
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -22,13 +22,6 @@ from common.spaces import Spaces
 
 KEYS = {"script": str, "config": dict, "step": int, "spaces": dict, "model": dict}
 KEYS |= {"trained_by": str, "probes": dict}
-
-
-class Stateful(Protocol):
-    """A network, an optimiser, or anything else that a checkpoint can hold."""
-
-    def state_dict(self) -> Any: ...
-    def load_state_dict(self, state: Any, /) -> Any: ...
 
 
 @contextlib.contextmanager
