@@ -12,6 +12,7 @@ OBSERVATIONS = {
     "box": lambda: spaces.Box(-1, 1, (3,)),
     "float64": lambda: spaces.Box(-1, 1, (3,), np.float64),
     "image": lambda: spaces.Box(0, 255, (4, 4, 3), np.uint8),
+    "table": lambda: spaces.Box(-1, 1, (10, 6)),
     "discrete": lambda: spaces.Discrete(4, start=2),
     "tuple": lambda: spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (2,))]),
     "dict": lambda: spaces.Dict(a=spaces.Box(-1, 1, (2, 2)), b=spaces.Discrete(3)),
