@@ -16,7 +16,7 @@ Any task but Atari gets the `general` preset, which also normalises observations
 
 Shapes: T steps in a rollout, N games, A actions.
 
-As one file: python tools/bundle.py a2c_atari.py --bare -o my_a2c.py
+As one file: python tools/bundle.py a2c_atari.py -o my_a2c.py
 """
 
 import argparse
@@ -25,30 +25,28 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-# Torch's idle threads spin on the cores that the emulator needs. It reads this once, as it loads.
+# For speed: keep torch's idle threads off the emulator's cores. It must be set before the import.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common.actions import ActionScores
 from common.atari import AtariBatch
-from common.diagnostics import loss_report
-from common.encoder import add_encoder_flags, general_encoder
-from common.envs import MakeEnv
-from common.flags import count, decay_rate, fraction, non_negative, positive, up_to
-from common.machine import add_device_flag, in_notebook, place_on, tune_process
-from common.normalizer import AtariNormalizer, Encoder
-from common.parallel_envs import add_parallel_flag, discrete_batch
-from common.precision import add_bfloat16_flag, use_bfloat16
-from common.schedules import inverse_time_decay, linear_decay, ramp_up
-from common.settings import FlagParser, off_atari, on_atari
+from common.cli import parse_flags, with_exit_code
+from common.encoder import ActionScores, Convolutions, use_bfloat16
+from common.envs import DiscreteBatch, Envs, Episode, MakeEnv, Report, on_atari
+from common.evaluate import BasePolicy, play
+from common.flags import count, decay_rate, fraction, non_negative, positive, shared_flags, up_to
+from common.migrate import retired_networks
+from common.normalize import AtariNormalizer, Encoder, Normalizer
+from common.run import Run
 from common.spaces import Spaces
-from common.step import Envs, Episode, Report
+from common.utils import inverse_time_decay, linear_decay, loss_report, place_on, use_threads
 
 SCRIPT = "a2c_atari"
 
@@ -68,9 +66,9 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def add_flags(parser: FlagParser) -> None:
-    parser.set_defaults(env="BreakoutNoFrameskip-v4", total_steps=10_000_000, seed=42)
-    add, switch = parser.group("A2C"), argparse.BooleanOptionalAction
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, parents=[shared_flags(PRESETS)])
+    add, switch = parser.add_argument, argparse.BooleanOptionalAction
     add("--num-envs", type=up_to(4_096), default=16, help="games at once; steps count over all")
     add("--num-steps", type=up_to(100_000), default=5, help="steps in a rollout")
     add("--gamma", type=fraction, default=0.99, help="discount")
@@ -86,19 +84,24 @@ def add_flags(parser: FlagParser) -> None:
     add("--beta2", type=decay_rate, default=0.99, help="decay of squared gradients")
     add("--optimizer-eps", type=positive, default=1e-5, help="added to the denominator")
     add("--max-grad-norm", type=positive, default=0.5, help="clips the gradient's norm")
-    add = parser.group("with --entropy-decay-over", lambda a: a.entropy_decay_over > 0)
-    add("--entropy-floor", type=fraction, default=0.05, help="the share that the decay leaves")
-    add = parser.group("on Atari", on_atari)
-    add("--network", choices=list(NETWORKS), default="nature", help="the encoder")
-    add_bfloat16_flag(parser)
-    add_encoder_flags(parser)
-    add_parallel_flag(parser)
-    add_device_flag(parser)
+    add("--entropy-floor", type=fraction, default=0.05, help="what --entropy-decay-over leaves")
+    add("--network", choices=list(NETWORKS), help="the encoder: nature, or off Atari dense")
+    add("--save-freq", type=count, default=0, help="updates between update-<N>.pt; 0 for none")
+    add("--print-freq", type=count, default=0, help="updates between reports; 0 for 5 seconds")
+    add("--action-masks", action=switch, default=True, help="obey one, if the task has one")
+    add("--bfloat16", action=switch, default=False, help="for the encoder, if supported")
+    add("--parallel-envs", action=switch, default=False, help="a process a copy, off Atari")
+    add("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="auto tries CUDA")
+    parser.set_defaults(env="BreakoutNoFrameskip-v4", seed=42, total_steps=10_000_000)
+    args = parse_flags(parser, argv, SCRIPT, PRESETS)
+    if args.network is None:
+        args.network = "nature" if on_atari(args) else "dense"
+    return args
 
 
-def nature_encoder() -> Encoder:
+def nature_encoder(spaces: Spaces, args: argparse.Namespace) -> Encoder:
     """DQN's (Mnih et al. 2015): what rescales the frames, the layers, and their output's size."""
-    return AtariNormalizer(84, scale=255), nn.Sequential(
+    return AtariNormalizer(spaces, scale=255), nn.Sequential(
         nn.Conv2d(4, 32, 8, stride=4), nn.ReLU(),  # (N, 32, 20, 20)
         nn.Conv2d(32, 64, 4, stride=2), nn.ReLU(),  # (N, 64, 9, 9)
         nn.Conv2d(64, 64, 3, stride=1), nn.ReLU(),  # (N, 64, 7, 7)
@@ -106,15 +109,33 @@ def nature_encoder() -> Encoder:
     ), 512
 
 
-def small_encoder() -> Encoder:
-    return AtariNormalizer(42, scale=16, subtract_background=True), nn.Sequential(
+def small_encoder(spaces: Spaces, args: argparse.Namespace) -> Encoder:
+    """DQN's, scaled down, for frames of a quarter the size with their background taken off."""
+    return AtariNormalizer(spaces, scale=16, subtract_background=True), nn.Sequential(
         nn.Conv2d(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
         nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (N, 32, 9, 9)
         nn.Flatten(), nn.Linear(2592, 128), nn.LayerNorm(128), nn.ReLU(),
     ), 128
 
 
-NETWORKS = {"nature": (nature_encoder, 84), "small": (small_encoder, 42)}  # and frame size
+def dense_encoder(spaces: Spaces, args: argparse.Namespace) -> Encoder:
+    """For any task but Atari: two dense layers, after convolutions over any images."""
+    convolutions, width = Convolutions(spaces, args), args.hidden_size
+    dense = nn.Sequential(
+        nn.Linear(convolutions.features, width), nn.ReLU(),
+        nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU(),
+    )
+    layers = nn.Sequential(convolutions, dense) if spaces.images else dense
+    return Normalizer(spaces, args), layers, width
+
+
+# Each encoder, and the size of the frames that it is given on Atari. Your own is one more row.
+NETWORKS = {
+    "nature": (nature_encoder, 84),
+    "small": (small_encoder, 42),
+    "dense": (dense_encoder, 84),
+}
+NETWORKS |= retired_networks(SCRIPT, dense_encoder)  # only so that old checkpoints still open
 # fmt: on
 
 
@@ -132,15 +153,15 @@ class ActorCritic(nn.Module):
 
     def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
         super().__init__()
-        encoder = NETWORKS[args.network][0]() if spaces.atari else general_encoder(spaces, args)
-        self.normalizer, self.trunk, features = encoder
+        make_encoder, _ = NETWORKS[args.network]
+        self.normalizer, self.trunk, features = make_encoder(spaces, args)
         self.actor = nn.Linear(features, spaces.scores)
-        self.actions = ActionScores(spaces)  # combines dials, and rules illegal actions out
+        self.actions = ActionScores(spaces)  # for MultiDiscrete actions and action masks
         self.critic = nn.Linear(features, 1)
-        if nature := (spaces.atari and args.network == "nature"):
-            init_orthogonal(self.trunk, gain=math.sqrt(2))  # with no LayerNorm, the scale matters
+        if args.network == "nature":  # with no LayerNorm, the weights' scale matters
+            init_orthogonal(self.trunk, gain=math.sqrt(2))
         init_orthogonal(self.actor, gain=0.01)  # the policy starts close to uniform
-        init_orthogonal(self.critic, gain=1.0 if nature else 0.1)
+        init_orthogonal(self.critic, gain=1.0 if args.network == "nature" else 0.1)
 
     def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
         features = self.trunk(self.normalizer(observation))
@@ -272,10 +293,8 @@ def update(agent: Agent, rollout: Rollout, args: argparse.Namespace, step: int) 
 
 
 def learning_rate_at(step: int, args: argparse.Namespace) -> float:
-    """`lr_ramp` and `schedule_start` are 0 unless the run starts from a trained agent."""
-    updates = (step - args.schedule_start) / (args.num_envs * args.num_steps)
-    lr = args.lr * ramp_up(updates, args.lr_ramp) * inverse_time_decay(step, args.lr_halved_at)
-    return lr * linear_decay(step, args.schedule_start + args.total_steps) if args.anneal_lr else lr
+    lr = args.lr * inverse_time_decay(step, args.lr_halved_at)
+    return lr * linear_decay(step, args.total_steps) if args.anneal_lr else lr
 
 
 def learn(
@@ -301,12 +320,10 @@ def build_envs(
 ) -> Envs:
     """`make_env` stands in for --env. Without `training`, one copy to evaluate on."""
     num_envs = args.num_envs if training else 1
-    if make_env or off_atari(args):
-        return discrete_batch(args, num_envs, make_env, training)
-    _, size = NETWORKS[args.network]
-    return AtariBatch(
-        args.env, num_envs, size, limit=args.max_episode_steps, env_kwargs=args.env_kwargs
-    )
+    if make_env or not on_atari(args):
+        return DiscreteBatch(args, num_envs, make_env, training)
+    _, frame_size = NETWORKS[args.network]
+    return AtariBatch(args, num_envs, frame_size)
 
 
 def make_optimizer(network: ActorCritic, args: argparse.Namespace) -> torch.optim.Optimizer:
@@ -318,7 +335,7 @@ def make_optimizer(network: ActorCritic, args: argparse.Namespace) -> torch.opti
 
 
 def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
-    tune_process(envs.threads)
+    use_threads(envs.threads)
     torch.manual_seed(seed)
     network = ActorCritic(envs.spaces, args)
     network.normalizer.start(envs, seed)
@@ -326,64 +343,6 @@ def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
     if args.bfloat16:
         use_bfloat16(network.trunk)
     return Agent(network, make_optimizer(network, args))
-
-
-# ---- Running it: run folder, checkpoints, evaluation and video. The algorithm ends above. ----
-
-# ruff: noqa: E402
-from common.harness.cli import Parser
-from common.harness.command import run_command
-from common.harness.migrate import retired_networks
-from common.harness.policy import BasePolicy
-from common.harness.run import Run
-
-NETWORKS |= retired_networks(SCRIPT)  # no preset has these, but older checkpoints do
-
-
-def make_parser() -> Parser:
-    shape, free = ["network"], ["save_freq", "print_freq"]
-    parser = Parser(SCRIPT, __doc__, PRESETS, rates=["lr"], shape=shape, free=free)
-    parser.set_defaults(save_every=100_000)
-    parser.set_defaults(eval_every=lambda args: 1_000_000 if args.preset == "classic" else 0)
-    add = parser.group("logging by updates")
-    add("--save-freq", type=count, default=0, help="keep update-<N>.pt this often; 0 for never")
-    add("--print-freq", type=count, default=0, help="report this often; 0 for every 5 seconds")
-    add_flags(parser)
-    return parser
-
-
-def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    return make_parser().parse(argv)
-
-
-def outputs_on(network: ActorCritic, spaces: Spaces, observations: Tensor) -> Any:
-    """A checkpoint records these, so that a network that computes something else cannot play it."""
-    return network(observations)
-
-
-def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
-    """Train until a stopping flag says otherwise, and return the run folder."""
-    with Run(make_parser(), args, make_env, outputs_on) as run:
-        if run.complete:
-            return run.folder
-        args = run.args
-        rollout_steps = args.num_envs * args.num_steps
-        run.check_update(["num_envs", "num_steps"], samples=rollout_steps)
-        envs = run.own(build_envs(args, run.make_env))
-        if args.eval_every:
-            eval_env = run.own(build_envs(args, run.make_env, training=False))
-        agent = build_agent(args, envs, run.seed)
-        if run.origin:  # --init-from
-            run.origin.load_into(agent.network, envs)
-        run.start(envs, agent)
-        reports = learn(args, envs, agent, run.seed, run.schedule_step)
-        for _ in run.follow(reports, report_every=args.print_freq * rollout_steps):
-            run.counters["update"] = run.step // rollout_steps
-            if run.passed(args.eval_every):
-                run.evaluate(Policy, agent.network, eval_env)
-            if run.passed(args.save_freq * rollout_steps):
-                run.save_latest(f"update-{run.counters['update']}.pt")
-    return run.folder
 
 
 class Policy(BasePolicy):
@@ -395,12 +354,37 @@ class Policy(BasePolicy):
 
 
 def load_policy(path: str | Path, seed: int | None = None, deterministic: bool = False) -> Policy:
-    return Policy.load(path, SCRIPT, ActorCritic, outputs_on, seed, deterministic)
+    return Policy.load(path, SCRIPT, ActorCritic, seed, deterministic)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(argv, parse_args, train, load_policy, build_envs)
+def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
+    """Train until a stopping flag says otherwise, and return the run folder."""
+    with Run(args, make_env, parse_args) as run:
+        if run.complete:
+            return run.folder
+        args = run.args
+        envs = run.enter_context(closing(build_envs(args, make_env)))
+        agent = build_agent(args, envs, run.seed)
+        run.start(envs, agent)  # which loads --resume or --init-from
+        reports = learn(args, envs, agent, run.seed, run.step)
+        rollout_steps = args.num_envs * args.num_steps
+        while run.running:
+            run.record(next(reports), report_every=args.print_freq * rollout_steps)
+            if run.passed(args.eval_every):
+                run.evaluate(Policy, build_envs)
+            if run.passed(args.save_freq * rollout_steps):
+                run.save_latest(f"update-{run.step // rollout_steps}.pt")
+    return run.folder
 
 
-if __name__ == "__main__" and not in_notebook(globals()):
+@with_exit_code
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_args(argv)
+    if args.eval:
+        play(args, load_policy(args.eval), build_envs)
+    else:
+        train(args)
+
+
+if __name__ == "__main__":
     sys.exit(main())

@@ -18,15 +18,17 @@ and anneals the learning rate.
 
 Shapes: T steps in a rollout, N environments in a worker, A action dimensions.
 
-As one file: python tools/bundle.py a3c_continuous.py --bare -o my_gaussian.py
+As one file: python tools/bundle.py a3c_continuous.py -o my_gaussian.py
 """
 
 import argparse
 import copy
+import functools
 import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,18 +36,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common.diagnostics import loss_report
-from common.encoder import Convolutions, add_layer_flags
-from common.envs import GymBatch, MakeEnv
-from common.flags import decay_rate, fraction, non_negative, positive, real, up_to
-from common.machine import cpu_count, in_notebook
-from common.normalizer import Normalizer
-from common.returns import ReturnScaler
-from common.schedules import linear_decay, ramp_up
-from common.settings import FlagParser
+from common.cli import parse_flags, with_exit_code
+from common.encoder import Convolutions
+from common.envs import Envs, Episode, GymBatch, MakeEnv, Report
+from common.evaluate import BasePolicy, play
+from common.flags import decay_rate, fraction, non_negative, positive, real, shared_flags, up_to
+from common.normalize import Normalizer, ReturnScaler
+from common.run import Run
 from common.shared_adam import Adams, SharedAdam
 from common.spaces import Spaces
-from common.step import Envs, Episode, Report
+from common.utils import cpu_count, linear_decay, loss_report
+from common.workers import learn_in_workers
 
 SCRIPT = "a3c_continuous"
 MEMORY_SIZE = 128
@@ -62,15 +63,14 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def add_flags(parser: FlagParser) -> None:
-    parser.set_defaults(env="Pendulum-v1", total_steps=600_000, return_scaling="narrow")
-    add, switch = parser.group("A3C"), argparse.BooleanOptionalAction
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, parents=[shared_flags(PRESETS)])
+    add, switch = parser.add_argument, argparse.BooleanOptionalAction
     add("--processes", type=up_to(512), default=min(cpu_count(), 4), help="workers")
     add("--num-envs", type=up_to(4_096), default=16, help="environments in each worker")
     add("--num-steps", type=up_to(100_000), default=10, help="steps in a rollout")
     add("--gamma", type=fraction, default=0.99, help="discount")
     add("--gae-lambda", type=fraction, default=0.95, help="0 trusts V, 1 the rewards")
-    add("--normalize", action=switch, default=True, help="rescale observations and rewards")
     add("--clip-rewards", action=switch, default=False, help="to -1..1, for learning only")
     add("--min-variance", type=positive, default=0.1, help="added to the policy's variance")
     add("--variance-bias", type=real, default=-1.0, help="initial bias of the variance's head")
@@ -83,7 +83,9 @@ def add_flags(parser: FlagParser) -> None:
     add("--beta1", type=decay_rate, default=0.5, help="Adam's decay of gradients")
     add("--optimizer-eps", type=positive, default=1e-3, help="added to the denominator")
     add("--max-grad-norm", type=positive, default=0.5, help="clips the gradient's norm")
-    add_layer_flags(add, hidden_size=200)
+    parser.set_defaults(env="Pendulum-v1", total_steps=600_000)
+    parser.set_defaults(hidden_size=200, return_scaling="narrow")
+    return parse_flags(parser, argv, SCRIPT, PRESETS)
 # fmt: on
 
 
@@ -113,6 +115,10 @@ class ActorCritic(nn.Module):
         memory = torch.stack([hidden, cell])
         return self.mean(hidden), variance, self.critic(hidden).squeeze(1), memory
 
+    def probe(self, observation: Tensor) -> Any:
+        """A checkpoint records these outputs, so that no other network can play it."""
+        return self(observation, torch.full([2, len(observation), MEMORY_SIZE], 0.5))
+
 
 class Agent(NamedTuple):
     shared: ActorCritic
@@ -125,7 +131,7 @@ class Rollout(NamedTuple):
     variances: Tensor  # (T, N, A) likewise
     values: Tensor  # (T, N) likewise
     actions: Tensor  # (T, N, A) as sampled, not as clipped
-    rewards: Tensor  # (T, N) raw
+    rewards: Tensor  # (T, N) raw, until `learn` rescales them
     masks: Tensor  # (T, N) False where an episode ended
     cut_values: Tensor  # (T, N) V of the final observation of a truncated episode, else 0
     last_value: Tensor  # (N,) V of the observation that follows the rollout
@@ -179,7 +185,8 @@ def collect_rollout(
 
 def scale_rewards(rewards: Tensor, rollout: Rollout, scaler: ReturnScaler) -> Tensor:
     """Let the scaler see the rollout's (T, N) rewards, and return them in its units."""
-    for step in zip(rewards.numpy(), rollout.terminal.numpy(), ~rollout.masks.numpy(), strict=True):
+    raw = rewards.numpy().copy()  # the scaler keeps them
+    for step in zip(raw, rollout.terminal.numpy(), ~rollout.masks.numpy(), strict=True):
         scaler.see(*step)
     return scaler.scaled(rewards, rollout.terminal)
 
@@ -252,13 +259,6 @@ def update(local: nn.Module, optimizer: Adams, loss: Tensor, lr: float, max_norm
     optimizer.step([weight.grad for weight in local.parameters()], lr)
 
 
-def learning_rate_at(step: int, args: argparse.Namespace) -> float:
-    """`lr_ramp` and `schedule_start` are 0 unless the run starts from a trained agent."""
-    updates = (step - args.schedule_start) / (args.num_envs * args.num_steps)
-    lr = args.lr * ramp_up(updates, args.lr_ramp)
-    return lr * linear_decay(step, args.schedule_start + args.total_steps) if args.anneal_lr else lr
-
-
 def learn(
     args: argparse.Namespace, envs: GymBatch, agent: Agent, seed: int, step: int | Tensor = 0
 ) -> Iterator[Report]:
@@ -278,13 +278,14 @@ def learn(
         rollout, observation, memory, episodes = collect_rollout(
             local, envs, observation, memory, args.num_steps
         )
-        rewards = rollout.rewards.clamp(-1, 1) if args.clip_rewards else rollout.rewards
+        if args.clip_rewards:
+            rollout.rewards.clamp_(-1, 1)
         if args.normalize:
             shared.normalizer.update(rollout.observations.flatten(0, 1))
-            rewards = scale_rewards(rewards, rollout, shared.normalizer.returns)
-        loss, losses = a3c_loss(rollout._replace(rewards=rewards), args)
+            rollout.rewards[:] = scale_rewards(rollout.rewards, rollout, shared.normalizer.returns)
+        loss, losses = a3c_loss(rollout, args)
         loss = loss + args.action_penalty * bounds_loss(rollout.means[..., bounded])
-        lr = learning_rate_at(int(step), args)
+        lr = args.lr * linear_decay(int(step), args.total_steps) if args.anneal_lr else args.lr
         update(local, optimizer, loss, lr, args.max_grad_norm)
         step += rollout_steps
         yield Report(rollout_steps, episodes, {**losses, "loss": loss.item(), "lr": lr})
@@ -307,56 +308,6 @@ def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
     return Agent(shared, Adams(adams))
 
 
-# ---- Running it: run folder, checkpoints, evaluation and video. The algorithm ends above. ----
-
-# ruff: noqa: E402
-from common.harness.cli import Parser
-from common.harness.command import run_command
-from common.harness.policy import BasePolicy
-from common.harness.run import Run
-from common.harness.workers import Workers, check_workers
-
-
-def make_parser() -> Parser:
-    parser = Parser(SCRIPT, __doc__, PRESETS, rates=["lr"])
-    parser.set_defaults(save_every=100_000, eval_every=100_000)
-    add_flags(parser)
-    return parser
-
-
-def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    return make_parser().parse(argv)
-
-
-def outputs_on(network: ActorCritic, spaces: Spaces, observations: Tensor) -> Any:
-    """A checkpoint records these, so that a network that computes something else cannot play it."""
-    return network(observations, torch.full([2, len(observations), MEMORY_SIZE], 0.5))
-
-
-def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
-    """Train until a stopping flag says otherwise, and return the run folder."""
-    with Run(make_parser(), args, make_env, outputs_on) as run:
-        if run.complete:
-            return run.folder
-        args = run.args
-        samples = args.processes * args.num_envs * args.num_steps
-        run.check_update(["processes", "num_envs", "num_steps"], samples)
-        env = run.own(build_envs(args, run.make_env, training=False))  # to measure and evaluate
-        check_workers(run, make_env)
-        agent = build_agent(args, env, run.seed)
-        if run.origin:  # --init-from
-            run.origin.load_into(agent.shared, env)
-        if not args.eval_every:
-            env.close()  # it may hold something that a worker needs
-        run.start(env, agent)
-        workers = run.enter_context(Workers(run, build_envs, learn, agent, make_env))
-        for _ in run.follow(workers):
-            if run.passed(args.eval_every):
-                snapshot = copy.deepcopy(agent.shared)  # other workers may still be updating
-                run.evaluate(Policy, snapshot, env)
-    return run.folder
-
-
 class Policy(BasePolicy):
     def reset(self) -> None:
         self.memory = torch.zeros(2, 1, MEMORY_SIZE)
@@ -369,12 +320,36 @@ class Policy(BasePolicy):
 
 def load_policy(path: str | Path, deterministic: bool = True) -> Policy:
     """It acts without noise, whatever `deterministic` says."""
-    return Policy.load(path, SCRIPT, ActorCritic, outputs_on)
+    return Policy.load(path, SCRIPT, ActorCritic)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(argv, parse_args, train, load_policy, build_envs)
+def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
+    """Train until a stopping flag says otherwise, and return the run folder."""
+    with Run(args, make_env, parse_args) as run:
+        if run.complete:
+            return run.folder
+        args = run.args
+        with closing(build_envs(args, make_env, training=False)) as env:  # only to measure it
+            agent = build_agent(args, env, run.seed)
+        run.start(env, agent)  # which loads --resume or --init-from
+        make_envs = functools.partial(build_envs, args, make_env)
+        reports = learn_in_workers(learn, args, make_envs, agent, run.seed, run.step)
+        run.callback(reports.close)
+        while run.running:
+            run.record(next(reports))
+            if run.passed(args.eval_every):
+                run.evaluate(Policy, build_envs)
+    return run.folder
 
 
-if __name__ == "__main__" and not in_notebook(globals()):
+@with_exit_code
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_args(argv)
+    if args.eval:
+        play(args, load_policy(args.eval), build_envs)
+    else:
+        train(args)
+
+
+if __name__ == "__main__":
     sys.exit(main())

@@ -16,14 +16,16 @@ Any task but Atari gets the `general` preset, which also normalises observations
 
 Shapes: T steps in a rollout, N environments in a worker, A actions.
 
-As one file: python tools/bundle.py a3c_discrete.py --bare -o my_a3c.py
+As one file: python tools/bundle.py a3c_discrete.py -o my_a3c.py
 """
 
 import argparse
 import copy
+import functools
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,20 +33,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common.actions import ActionScores
 from common.atari import AtariBatch
-from common.diagnostics import loss_report
-from common.encoder import MotionConv, add_encoder_flags, general_encoder
-from common.envs import DiscreteBatch, MakeEnv
-from common.flags import count, decay_rate, fraction, non_negative, positive, up_to
-from common.machine import cpu_count, in_notebook, place_on
-from common.normalizer import AtariNormalizer, Encoder
-from common.precision import add_bfloat16_flag, use_bfloat16
-from common.schedules import inverse_time_decay, linear_decay, ramp_up
-from common.settings import FlagParser, off_atari, on_atari
+from common.cli import parse_flags, with_exit_code
+from common.encoder import ActionScores, Convolutions, MotionConv, use_bfloat16
+from common.envs import DiscreteBatch, Envs, Episode, MakeEnv, Report, on_atari
+from common.evaluate import BasePolicy, play
+from common.flags import count, decay_rate, fraction, non_negative, positive, shared_flags, up_to
+from common.migrate import retired_networks
+from common.normalize import AtariNormalizer, Encoder, Normalizer
+from common.run import Run
 from common.shared_adam import SharedAdam
 from common.spaces import Spaces
-from common.step import Envs, Episode, Report
+from common.utils import cpu_count, inverse_time_decay, linear_decay, loss_report, place_on
+from common.workers import learn_in_workers
 
 SCRIPT = "a3c_discrete"
 
@@ -56,21 +57,20 @@ PRESETS: dict[str, dict[str, Any]] = {
         "critic_loss_coefficient": 1.0, "entropy_loss_coefficient": 0.02,
         "entropy_halved_at": 200_000, "lr": 1e-3, "lr_halved_at": 1_000_000, "beta1": 0.5,
         "beta2": 0.99, "optimizer_eps": 5e-5, "max_grad_norm": 2.5, "total_steps": 4_000_000,
-        "bfloat16": True,
+        "bfloat16": True, "processes": cpu_count(),
     },
 }
 PRESETS["general"] = PRESETS["fast"] | {  # any task but Atari
     "critic_loss_coefficient": 0.2, "entropy_loss_coefficient": 0.04, "entropy_halved_at": 30_000,
-    "lr_halved_at": 300_000, "total_steps": 1_500_000, "bfloat16": False,
+    "lr_halved_at": 300_000, "total_steps": 1_500_000, "bfloat16": False, "network": "dense",
 }
 
 
-def add_flags(parser: FlagParser) -> None:
-    parser.set_defaults(env="Breakout-v4", total_steps=40_000_000)
-    add, switch = parser.group("A3C"), argparse.BooleanOptionalAction
-    add("--network", choices=list(NETWORKS), default="deep", help="GRU, and Atari's encoder")
-    add("--processes", type=up_to(512), help="workers (default: 1; fast, general: one a core)",
-        default=lambda a: 1 if a.preset == "classic" else cpu_count())
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, parents=[shared_flags(PRESETS)])
+    add, switch = parser.add_argument, argparse.BooleanOptionalAction
+    add("--network", choices=list(NETWORKS), help="deep, or off Atari dense-no-skip")
+    add("--processes", type=up_to(512), default=1, help="workers")
     add("--num-envs", type=up_to(4_096), default=1, help="environments in each worker")
     add("--num-steps", type=up_to(100_000), default=4, help="steps in a rollout")
     add("--gamma", type=fraction, default=0.99, help="discount")
@@ -85,15 +85,19 @@ def add_flags(parser: FlagParser) -> None:
     add("--beta2", type=decay_rate, default=0.999, help="decay of squared gradients")
     add("--optimizer-eps", type=positive, default=1e-8, help="added to the denominator")
     add("--max-grad-norm", type=positive, default=40.0, help="clips the gradient's norm")
-    add = parser.group("on Atari", on_atari)
-    add("--life-ends-return", action=switch, default=False, help="a lost life is terminal")
-    add_bfloat16_flag(parser)
-    add_encoder_flags(parser)
+    add("--life-ends-return", action=switch, default=False, help="a lost Atari life is terminal")
+    add("--action-masks", action=switch, default=True, help="obey one, if the task has one")
+    add("--bfloat16", action=switch, default=False, help="for the encoder, if supported")
+    parser.set_defaults(env="Breakout-v4", total_steps=40_000_000)
+    args = parse_flags(parser, argv, SCRIPT, PRESETS)
+    if args.network is None:
+        args.network = "deep" if on_atari(args) else "dense-no-skip"
+    return args
 
 
-def deep_encoder() -> Encoder:
+def deep_encoder(spaces: Spaces, args: argparse.Namespace) -> Encoder:
     """For one 80x80 frame: what rescales it, the layers, and their output's size."""
-    return AtariNormalizer(80, scale=255), nn.Sequential(
+    return AtariNormalizer(spaces, scale=255), nn.Sequential(
         nn.Conv2d(1, 32, 3, stride=2, padding=1), nn.ELU(),  # (N, 32, 40, 40)
         nn.Conv2d(32, 32, 3, stride=2, padding=1), nn.ELU(),  # (N, 32, 20, 20)
         nn.Conv2d(32, 32, 3, stride=2, padding=1), nn.ELU(),  # (N, 32, 10, 10)
@@ -102,13 +106,24 @@ def deep_encoder() -> Encoder:
     ), 800
 
 
-def motion_encoder() -> Encoder:
+def motion_encoder(spaces: Spaces, args: argparse.Namespace) -> Encoder:
     """For four 42x42 frames. MotionConv attenuates what stands still, such as the score."""
-    return AtariNormalizer(42, scale=16, subtract_background=True), nn.Sequential(
+    return AtariNormalizer(spaces, scale=16, subtract_background=True), nn.Sequential(
         MotionConv(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
         nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (N, 32, 9, 9)
         nn.Flatten(), nn.Linear(2592, 128), nn.LayerNorm(128), nn.ReLU(),
     ), 128
+
+
+def dense_encoder(spaces: Spaces, args: argparse.Namespace) -> Encoder:
+    """For any task but Atari: two dense layers, after convolutions over any images."""
+    convolutions, width = Convolutions(spaces, args), args.hidden_size
+    dense = nn.Sequential(
+        nn.Linear(convolutions.features, width), nn.ReLU(),
+        nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU(),
+    )
+    layers = nn.Sequential(convolutions, dense) if spaces.images else dense
+    return Normalizer(spaces, args), layers, width
 # fmt: on
 
 
@@ -121,10 +136,14 @@ def concatenated(features: Tensor, memory: Tensor) -> Tensor:
     return torch.cat([features, 0.5 * memory], dim=1)
 
 
-NETWORKS: dict[str, Any] = {  # the encoder, its frames, the GRU's size, and what the heads read
+# Each encoder, its frames on Atari, the GRU's size, and what the heads read. Add a row for yours.
+NETWORKS: dict[str, Any] = {
     "deep": (deep_encoder, {"size": 80, "stack": 1, "crop": True}, 256, memory_alone),
     "motion": (motion_encoder, {"size": 42, "stack": 4}, 64, concatenated),
+    "dense": (dense_encoder, {}, 64, concatenated),
+    "dense-no-skip": (dense_encoder, {}, 256, memory_alone),
 }
+NETWORKS |= retired_networks(SCRIPT, dense_encoder)  # only so that old checkpoints still open
 
 
 class ActorCritic(nn.Module):
@@ -132,13 +151,12 @@ class ActorCritic(nn.Module):
 
     def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
         super().__init__()
-        atari_encoder, _, self.memory_size, self.readout = NETWORKS[args.network]
-        encoder: Encoder = atari_encoder() if spaces.atari else general_encoder(spaces, args)
-        self.normalizer, self.encoder, features = encoder
+        make_encoder, _, self.memory_size, self.readout = NETWORKS[args.network]
+        self.normalizer, self.encoder, features = make_encoder(spaces, args)
         self.gru = nn.GRUCell(features, self.memory_size)
         hidden = self.readout(torch.zeros(1, features), torch.zeros(1, self.memory_size))
         self.actor = nn.Linear(hidden.shape[1], spaces.scores)
-        self.actions = ActionScores(spaces)  # combines dials, and rules illegal actions out
+        self.actions = ActionScores(spaces)  # for MultiDiscrete actions and action masks
         self.critic = nn.Linear(hidden.shape[1], 1)
         for head, gain in [(self.actor, 0.01), (self.critic, 0.1)]:  # pi starts uniform, V near 0
             nn.init.orthogonal_(head.weight, gain)
@@ -150,6 +168,10 @@ class ActorCritic(nn.Module):
         hidden = self.readout(features, memory)
         logits = self.actions(self.actor(hidden), observation)  # (N, A)
         return logits, self.critic(hidden).squeeze(1), memory
+
+    def probe(self, observation: Tensor) -> Any:
+        """A checkpoint records these outputs, so that no other network can play it."""
+        return self(observation, torch.full([len(observation), self.memory_size], 0.5))
 
 
 class Agent(NamedTuple):
@@ -286,10 +308,8 @@ def update(
 
 
 def learning_rate_at(step: int, args: argparse.Namespace) -> float:
-    """`lr_ramp` and `schedule_start` are 0 unless the run starts from a trained agent."""
-    updates = (step - args.schedule_start) / (args.num_envs * args.num_steps)
-    lr = args.lr * ramp_up(updates, args.lr_ramp) * inverse_time_decay(step, args.lr_halved_at)
-    return lr * linear_decay(step, args.schedule_start + args.total_steps) if args.anneal_lr else lr
+    lr = args.lr * inverse_time_decay(step, args.lr_halved_at)
+    return lr * linear_decay(step, args.total_steps) if args.anneal_lr else lr
 
 
 def learn(
@@ -321,11 +341,11 @@ def build_envs(
 ) -> Envs:
     """`make_env` stands in for --env. Without `training`, one copy to evaluate on."""
     num_envs = args.num_envs if training else 1
-    if make_env or off_atari(args):
+    if make_env or not on_atari(args):
         return DiscreteBatch(args, num_envs, make_env, training)
-    rules = {"limit": args.max_episode_steps or 10_000, "life_is_terminal": args.life_ends_return}
-    screen = NETWORKS[args.network][1]
-    return AtariBatch(args.env, num_envs, threads=1, env_kwargs=args.env_kwargs, **screen, **rules)
+    rules = {"limit": 10_000, "life_is_terminal": args.life_ends_return}
+    _, screen, _, _ = NETWORKS[args.network]
+    return AtariBatch(args, num_envs, threads=1, **screen, **rules)
 
 
 def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
@@ -341,61 +361,6 @@ def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
     return Agent(shared, optimizer)
 
 
-# ---- Running it: run folder, checkpoints, evaluation and video. The algorithm ends above. ----
-
-# ruff: noqa: E402
-from common.harness.cli import Parser
-from common.harness.command import run_command
-from common.harness.migrate import retired_networks
-from common.harness.policy import BasePolicy
-from common.harness.run import Run
-from common.harness.workers import Workers, check_workers
-
-NETWORKS |= retired_networks(SCRIPT)  # no preset has these, but older checkpoints do
-
-
-def make_parser() -> Parser:
-    shape = ["network"]
-    parser = Parser(SCRIPT, __doc__, PRESETS, rates=["lr"], shape=shape)
-    parser.set_defaults(save_every=100_000)
-    parser.set_defaults(eval_every=lambda args: 1_000_000 if args.preset == "classic" else 0)
-    add_flags(parser)
-    return parser
-
-
-def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    return make_parser().parse(argv)
-
-
-def outputs_on(network: ActorCritic, spaces: Spaces, observations: Tensor) -> Any:
-    """A checkpoint records these, so that a network that computes something else cannot play it."""
-    return network(observations, torch.full([len(observations), network.memory_size], 0.5))
-
-
-def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
-    """Train until a stopping flag says otherwise, and return the run folder."""
-    with Run(make_parser(), args, make_env, outputs_on) as run:
-        if run.complete:
-            return run.folder
-        args = run.args
-        samples = args.processes * args.num_envs * args.num_steps
-        run.check_update(["processes", "num_envs", "num_steps"], samples)
-        env = run.own(build_envs(args, run.make_env, training=False))  # to measure and evaluate
-        check_workers(run, make_env)
-        agent = build_agent(args, env, run.seed)
-        if run.origin:  # --init-from
-            run.origin.load_into(agent.shared, env)
-        if not args.eval_every:
-            env.close()  # it may hold something that a worker needs
-        run.start(env, agent)
-        workers = run.enter_context(Workers(run, build_envs, learn, agent, make_env))
-        for _ in run.follow(workers):
-            if run.passed(args.eval_every):
-                snapshot = copy.deepcopy(agent.shared)  # other workers may still be updating
-                run.evaluate(Policy, snapshot, env)
-    return run.folder
-
-
 class Policy(BasePolicy):
     def reset(self) -> None:
         self.memory = torch.zeros(1, self.network.memory_size)
@@ -408,12 +373,36 @@ class Policy(BasePolicy):
 
 
 def load_policy(path: str | Path, seed: int | None = None, deterministic: bool = False) -> Policy:
-    return Policy.load(path, SCRIPT, ActorCritic, outputs_on, seed, deterministic)
+    return Policy.load(path, SCRIPT, ActorCritic, seed, deterministic)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(argv, parse_args, train, load_policy, build_envs)
+def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
+    """Train until a stopping flag says otherwise, and return the run folder."""
+    with Run(args, make_env, parse_args) as run:
+        if run.complete:
+            return run.folder
+        args = run.args
+        with closing(build_envs(args, make_env, training=False)) as env:  # only to measure it
+            agent = build_agent(args, env, run.seed)
+        run.start(env, agent)  # which loads --resume or --init-from
+        make_envs = functools.partial(build_envs, args, make_env)
+        reports = learn_in_workers(learn, args, make_envs, agent, run.seed, run.step)
+        run.callback(reports.close)
+        while run.running:
+            run.record(next(reports))
+            if run.passed(args.eval_every):
+                run.evaluate(Policy, build_envs)
+    return run.folder
 
 
-if __name__ == "__main__" and not in_notebook(globals()):
+@with_exit_code
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_args(argv)
+    if args.eval:
+        play(args, load_policy(args.eval), build_envs)
+    else:
+        train(args)
+
+
+if __name__ == "__main__":
     sys.exit(main())

@@ -16,7 +16,7 @@ Any other task gets the `general` preset, which also normalises observations and
 
 Shapes: N games, B transitions in a batch, n steps in a transition, A actions.
 
-As one file: python tools/bundle.py ddqn_atari.py --bare -o my_ddqn.py
+As one file: python tools/bundle.py ddqn_atari.py -o my_ddqn.py
 """
 
 import argparse
@@ -25,33 +25,32 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-# Torch's idle threads spin on the cores that the emulator needs. It reads this once, as it loads.
+# For speed: keep torch's idle threads off the emulator's cores. It must be set before the import.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common.actions import ActionScores
 from common.atari import AtariBatch
-from common.encoder import add_encoder_flags, general_encoder
-from common.envs import MakeEnv
-from common.errors import UsageError
-from common.flags import count, decay_rate, fraction, positive, positive_count, up_to
+from common.cli import parse_flags, with_exit_code
+from common.encoder import ActionScores, Convolutions, use_bfloat16
+from common.envs import DiscreteBatch, Envs, MakeEnv, Report, on_atari
+from common.evaluate import BasePolicy, play
+from common.flags import count, decay_rate, fraction, positive, shared_flags, size, up_to
 from common.frame_replay import FrameReplay, Transitions
-from common.machine import add_device_flag, cpu_count, in_notebook, place_on, tune_process
-from common.normalizer import AtariNormalizer, Encoder
-from common.parallel_envs import add_parallel_flag, discrete_batch
-from common.precision import add_bfloat16_flag, use_bfloat16
-from common.schedules import inverse_time_decay, linear_decay, ramp_up
-from common.settings import FlagParser, off_atari, on_atari
+from common.migrate import retired_networks
+from common.normalize import AtariNormalizer, Encoder, Normalizer
+from common.run import Run
 from common.spaces import Spaces
-from common.step import Envs, Report
+from common.utils import cpu_count, inverse_time_decay, linear_decay, place_on, use_threads
 
 SCRIPT = "ddqn_atari"
+EVALUATION_EPSILON = 0.001
 
 # fmt: off
 PRESETS: dict[str, dict[str, Any]] = {
@@ -72,52 +71,56 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def add_flags(parser: FlagParser) -> None:
-    parser.set_defaults(env="BreakoutNoFrameskip-v4", total_steps=10_000_000)
-    parser.set_defaults(return_scaling="optimistic")  # off Atari, untried actions look promising
-    add, switch = parser.group("Double DQN"), argparse.BooleanOptionalAction
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, parents=[shared_flags(PRESETS)])
+    add, switch = parser.add_argument, argparse.BooleanOptionalAction
     add("--dueling", action=switch, default=False, help="learn Q as value plus advantage")
     add("--double", action=switch, default=True, help="--no-double is plain DQN")
     add("--gap-weight", type=decay_rate, default=0.0, help="advantage learning's alpha; 0 for none")
     add("--num-envs", type=up_to(4_096), default=1, help="games at once; steps count over all")
     add("--n-step", type=up_to(10_000), default=1, help="rewards summed before bootstrapping")
     add("--n-step-decay-over", type=count, default=0, help="steps of its linear decay; 0 for none")
+    add("--n-step-min", type=up_to(10_000), default=1, help="where the decay of n stops")
     add("--gamma", type=fraction, default=0.99, help="discount")
-    add("--buffer-size", type=positive_count, default=1_000_000, help="steps in the replay memory")
+    add("--buffer-size", type=size, default=1_000_000, help="steps in the replay memory")
     add("--warmup", type=count, default=50_000, help="random steps before the first update")
     add("--batch-size", type=up_to(100_000), default=32, help="transitions in an update")
-    add("--train-every", type=positive_count, default=4, help="steps between updates")
+    add("--train-every", type=size, default=4, help="steps between updates")
     add("--target-tau", type=fraction, default=0.0, help="soft target updates; 0 for hard copies")
+    add("--sync-every", type=size, default=10_000, help="steps between copies, if --target-tau 0")
     add("--eps-initial", type=fraction, default=1.0, help="epsilon when the warm-up ends")
     add("--eps-min", type=fraction, default=0.1, help="epsilon after a quick linear decay")
     add("--eps-decay-over", type=count, default=1_000_000, help="steps of that decay")
+    add("--eps-final", type=fraction, default=0.01, help="after a slow decay, if under --eps-min")
+    add("--eps-final-over", type=count, default=24_000_000, help="steps of that decay")
     add("--optimizer", choices=["adam", "rmsprop"], default="adam", help="update rule")
     add("--lr", type=positive, default=1e-4, help="learning rate")
     add("--lr-halved-at", type=count, default=0, help="N in lr / (1 + step / N); 0 for never")
     add("--optimizer-eps", type=positive, default=1e-5, help="added to the denominator")
-    add("--beta2", type=decay_rate, default=lambda a: 0.999 if a.optimizer == "adam" else 0.95,
-        help="decay of squared gradients (default: 0.999; RMSprop: 0.95)")
-    add = parser.group("with --n-step-decay-over", lambda a: a.n_step_decay_over > 0)
-    add("--n-step-min", type=up_to(10_000), default=1, help="where that decay stops")
-    add = parser.group("with --target-tau 0", lambda a: not a.target_tau)
-    add("--sync-every", type=positive_count, default=10_000, help="steps between target copies")
-    add = parser.group("with --eps-final at most --eps-min", lambda a: a.eps_final <= a.eps_min)
-    add("--eps-final", type=fraction, default=0.01, help="epsilon after a second, slow decay")
-    add("--eps-final-over", type=count, default=24_000_000, help="steps of that decay")
-    add = parser.group("with --optimizer rmsprop", lambda a: a.optimizer == "rmsprop")
+    add("--beta2", type=decay_rate, help="decay of squared gradients: 0.999, or RMSprop's 0.95")
     add("--momentum", type=decay_rate, default=0.0, help="RMSprop's momentum")
-    add("--centered", action=switch, default=False, help="subtract the squared mean gradient")
-    add = parser.group("on Atari", on_atari)
-    add("--network", choices=list(NETWORKS), default="nature", help="the encoder")
-    add_bfloat16_flag(parser)
-    add_encoder_flags(parser)
-    add_parallel_flag(parser)
-    add_device_flag(parser)
+    add("--centered", action=switch, default=False, help="centred RMSprop")
+    add("--network", choices=list(NETWORKS), help="the encoder: nature, or off Atari dense")
+    add("--action-masks", action=switch, default=True, help="obey one, if the task has one")
+    add("--bfloat16", action=switch, default=False, help="for the encoder, if supported")
+    add("--parallel-envs", action=switch, default=False, help="a process a copy, off Atari")
+    add("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="auto tries CUDA")
+    parser.set_defaults(env="BreakoutNoFrameskip-v4", total_steps=10_000_000)
+    parser.set_defaults(save_every=50_000)
+    parser.set_defaults(return_scaling="optimistic")  # off Atari, untried actions look promising
+    args = parse_flags(parser, argv, SCRIPT, PRESETS)
+    if args.network is None:
+        args.network = "nature" if on_atari(args) else "dense"
+    if args.beta2 is None:
+        args.beta2 = 0.999 if args.optimizer == "adam" else 0.95
+    if args.warmup > args.buffer_size:
+        parser.error(f"--warmup {args.warmup} must fit in --buffer-size {args.buffer_size}")
+    return args
 
 
-def nature_encoder() -> Encoder:
+def nature_encoder(spaces: Spaces, args: argparse.Namespace) -> Encoder:
     """DQN's (Mnih et al. 2015): what rescales the frames, the layers, and their output's size."""
-    return AtariNormalizer(84, scale=255), nn.Sequential(
+    return AtariNormalizer(spaces, scale=255), nn.Sequential(
         nn.Conv2d(4, 32, 8, stride=4), nn.ReLU(),  # (N, 32, 20, 20)
         nn.Conv2d(32, 64, 4, stride=2), nn.ReLU(),  # (N, 64, 9, 9)
         nn.Conv2d(64, 64, 3, stride=1), nn.ReLU(),  # (N, 64, 7, 7)
@@ -125,12 +128,12 @@ def nature_encoder() -> Encoder:
     ), 512
 
 
-def pooled_encoder() -> Encoder:
+def pooled_encoder(spaces: Spaces, args: argparse.Namespace) -> Encoder:
     """DQN's, scaled down, and then max-pooled as in Impala (Espeholt et al. 2018).
 
     Pooling tolerates shifts. It comes last, so that the convolutions see exact positions.
     """
-    return AtariNormalizer(42, scale=16, subtract_background=True), nn.Sequential(
+    return AtariNormalizer(spaces, scale=16, subtract_background=True), nn.Sequential(
         nn.Conv2d(4, 16, 4, stride=2), nn.ReLU(),  # (N, 16, 20, 20)
         nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),  # (N, 32, 9, 9)
         nn.Conv2d(32, 32, 3), nn.MaxPool2d(3, 2, padding=1), nn.ReLU(),  # (N, 32, 4, 4)
@@ -138,7 +141,24 @@ def pooled_encoder() -> Encoder:
     ), 256
 
 
-NETWORKS = {"nature": (nature_encoder, 84), "pooled": (pooled_encoder, 42)}  # and frame size
+def dense_encoder(spaces: Spaces, args: argparse.Namespace) -> Encoder:
+    """For any task but Atari: two dense layers, after convolutions over any images."""
+    convolutions, width = Convolutions(spaces, args), args.hidden_size
+    dense = nn.Sequential(
+        nn.Linear(convolutions.features, width), nn.ReLU(),
+        nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU(),
+    )
+    layers = nn.Sequential(convolutions, dense) if spaces.images else dense
+    return Normalizer(spaces, args), layers, width
+
+
+# Each encoder, and the size of the frames that it is given on Atari. Your own is one more row.
+NETWORKS = {
+    "nature": (nature_encoder, 84),
+    "pooled": (pooled_encoder, 42),
+    "dense": (dense_encoder, 84),
+}
+NETWORKS |= retired_networks(SCRIPT, dense_encoder)  # only so that old checkpoints still open
 # fmt: on
 
 
@@ -157,13 +177,13 @@ class QNetwork(nn.Module):
     def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
         super().__init__()
         self.dueling = args.dueling
-        encoder = NETWORKS[args.network][0]() if spaces.atari else general_encoder(spaces, args)
-        self.normalizer, self.trunk, features = encoder
+        make_encoder, _ = NETWORKS[args.network]
+        self.normalizer, self.trunk, features = make_encoder(spaces, args)
         self.head = nn.Linear(features, spaces.scores + 1 if args.dueling else spaces.scores)
-        self.actions = ActionScores(spaces)  # combines dials, and rules illegal actions out
-        if nature := (spaces.atari and args.network == "nature"):
-            init_orthogonal(self.trunk, gain=math.sqrt(2))  # with no LayerNorm, the scale matters
-        init_orthogonal(self.head, gain=1.0 if nature else 0.01)
+        self.actions = ActionScores(spaces)  # for MultiDiscrete actions and action masks
+        if args.network == "nature":  # with no LayerNorm, the weights' scale matters
+            init_orthogonal(self.trunk, gain=math.sqrt(2))
+        init_orthogonal(self.head, gain=1.0 if args.network == "nature" else 0.01)
 
     def forward(self, observation: Tensor) -> Tensor:
         q = self.head(self.trunk(self.normalizer(observation)))
@@ -185,9 +205,14 @@ def epsilon_at(step: int, warmup: int, initial: float, *falls: tuple[float, int]
 
     A fall starts where the last one ended, and may take 0 steps. The last level then holds.
     """
-    corners = np.cumsum([warmup, *(steps for _, steps in falls)])
-    levels = [initial, *(level for level, _ in falls)]
-    return float(np.interp(step, corners, levels, left=1.0))
+    if step < warmup:
+        return 1.0
+    epsilon, elapsed = initial, step - warmup
+    for level, steps in falls:
+        if elapsed < steps:
+            return epsilon + (level - epsilon) * elapsed / steps
+        epsilon, elapsed = level, elapsed - steps
+    return epsilon
 
 
 @torch.no_grad()
@@ -269,12 +294,6 @@ def soft_update(target: nn.Module, source: nn.Module, tau: float) -> None:
         old.lerp_(new, tau)
 
 
-def learning_rate_at(step: int, args: argparse.Namespace) -> float:
-    """`lr_ramp` and `schedule_start` are 0 unless the run starts from a trained agent."""
-    updates = (step - args.schedule_start - args.warmup) / args.train_every
-    return args.lr * ramp_up(updates, args.lr_ramp) * inverse_time_decay(step, args.lr_halved_at)
-
-
 def n_step_at(step: int, args: argparse.Namespace) -> int:
     """A receding update horizon (Schwarzer et al. 2023), which never exceeds `--n-step`.
 
@@ -290,7 +309,12 @@ def times_due(every: int, step: int, stride: int) -> int:
 
 
 def learn(
-    args: argparse.Namespace, envs: Envs, agent: Agent, seed: int, step: int = 0, replay: Any = None
+    args: argparse.Namespace,
+    envs: Envs,
+    agent: Agent,
+    seed: int,
+    step: int = 0,
+    replay: FrameReplay | None = None,
 ) -> Iterator[Report]:
     """Act, learn and store, for ever. Yields after each step of the N games."""
     _, online, target, optimizer = agent
@@ -307,11 +331,11 @@ def learn(
 
         losses = {}
         if len(replay) >= max(args.warmup, 1):  # not `step`: a run may start again empty
-            optimizer.param_groups[0]["lr"] = learning_rate_at(step, args)
+            optimizer.param_groups[0]["lr"] = args.lr * inverse_time_decay(step, args.lr_halved_at)
             replay.horizon = n_step_at(step, args)
             for _ in range(times_due(args.train_every, step, envs.num_envs)):
-                # The normaliser rescales the rewards, or clips Atari's to -1..1.
-                batch = replay.sample(args.batch_size, rng, device, online.normalizer.scaled)
+                batch = replay.sample(args.batch_size, rng, device)
+                batch = batch.rescaled(online.normalizer)  # Atari's rewards are clipped to -1..1
                 losses = update(agent, batch, args.gamma, args.double, args.gap_weight)
                 if args.target_tau:
                     soft_update(target, online, args.target_tau)
@@ -330,13 +354,12 @@ def build_envs(
 ) -> Envs:
     """`make_env` stands in for --env. Without `training`, one copy to evaluate on."""
     num_envs = args.num_envs if training else 1
-    if make_env or off_atari(args):
-        return discrete_batch(args, num_envs, make_env, training)
+    if make_env or not on_atari(args):
+        return DiscreteBatch(args, num_envs, make_env, training)
     # A small network shares the cores with the games, half each. A large one needs them all.
     threads = cpu_count() if args.network == "nature" else max(cpu_count() // 2, 1)
-    _, size = NETWORKS[args.network]
-    rules = {"limit": args.max_episode_steps, "env_kwargs": args.env_kwargs}
-    return AtariBatch(args.env, num_envs, size, threads=threads, **rules)
+    _, frame_size = NETWORKS[args.network]
+    return AtariBatch(args, num_envs, frame_size, threads=threads)
 
 
 def make_optimizer(network: QNetwork, args: argparse.Namespace) -> torch.optim.Optimizer:
@@ -349,9 +372,7 @@ def make_optimizer(network: QNetwork, args: argparse.Namespace) -> torch.optim.O
 
 
 def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
-    if args.warmup > args.buffer_size:
-        raise UsageError(f"--warmup {args.warmup} must fit in --buffer-size {args.buffer_size}")
-    tune_process(envs.threads)
+    use_threads(envs.threads)
     torch.manual_seed(seed)
     online = QNetwork(envs.spaces, args)
     online.normalizer.start(envs, seed)
@@ -364,62 +385,6 @@ def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
     return Agent(player, online, target, make_optimizer(online, args))
 
 
-# ---- Running it: run folder, checkpoints, evaluation and video. The algorithm ends above. ----
-
-# ruff: noqa: E402
-from common.harness.cli import Parser
-from common.harness.command import run_command
-from common.harness.migrate import retired_networks
-from common.harness.policy import BasePolicy
-from common.harness.run import Run
-
-NETWORKS |= retired_networks(SCRIPT)  # no preset has these, but older checkpoints do
-EVALUATION_EPSILON = 0.001
-
-
-def make_parser() -> Parser:
-    shape = ["network", "dueling"]
-    parser = Parser(SCRIPT, __doc__, PRESETS, rates=["lr"], shape=shape)
-    parser.set_defaults(save_every=50_000)
-    parser.set_defaults(eval_every=lambda args: 250_000 if args.preset == "classic" else 0)
-    add_flags(parser)
-    return parser
-
-
-def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    return make_parser().parse(argv)
-
-
-def outputs_on(network: QNetwork, spaces: Spaces, observations: Tensor) -> Any:
-    """A checkpoint records these, so that a network that computes something else cannot play it."""
-    return network(observations)
-
-
-def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
-    """Train until a stopping flag says otherwise, and return the run folder."""
-    with Run(make_parser(), args, make_env, outputs_on) as run:
-        if run.complete:
-            return run.folder
-        args = run.args
-        run.check_update(["batch_size"], samples=args.batch_size)
-        envs = run.own(build_envs(args, run.make_env))
-        capacity = min(args.buffer_size, args.total_steps)
-        run.check_replay(FrameReplay.bytes_needed(capacity, envs.spaces), args.warmup)
-        if args.eval_every:
-            eval_env = run.own(build_envs(args, run.make_env, training=False))
-        agent = build_agent(args, envs, run.seed)
-        if run.origin:  # --init-from
-            run.origin.load_into(agent.player, envs, earliest=args.warmup)
-            for network in agent.online, agent.target:
-                network.load_state_dict(agent.player.state_dict())
-        replay = FrameReplay(capacity, envs.num_envs, envs.spaces, args.n_step)
-        run.start(envs, agent, replay)
-        for _ in run.follow(learn(args, envs, agent, run.seed, run.schedule_step, replay)):
-            if run.passed(args.eval_every):
-                run.evaluate(Policy, agent.player, eval_env)
-    return run.folder
-
-
 class Policy(BasePolicy):
     def choose(self, observation: np.ndarray) -> np.ndarray:
         epsilon = 0.0 if self.deterministic else EVALUATION_EPSILON
@@ -427,12 +392,36 @@ class Policy(BasePolicy):
 
 
 def load_policy(path: str | Path, seed: int | None = None, deterministic: bool = False) -> Policy:
-    return Policy.load(path, SCRIPT, QNetwork, outputs_on, seed, deterministic)
+    return Policy.load(path, SCRIPT, QNetwork, seed, deterministic)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(argv, parse_args, train, load_policy, build_envs)
+def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
+    """Train until a stopping flag says otherwise, and return the run folder."""
+    with Run(args, make_env, parse_args) as run:
+        if run.complete:
+            return run.folder
+        args = run.args
+        envs = run.enter_context(closing(build_envs(args, make_env)))
+        agent = build_agent(args, envs, run.seed)
+        capacity = min(args.buffer_size, args.total_steps)
+        replay = FrameReplay(capacity, envs.num_envs, envs.spaces, args.n_step)
+        run.start(envs, agent, replay)  # which loads --resume or --init-from
+        reports = learn(args, envs, agent, run.seed, run.step, replay)
+        while run.running:
+            run.record(next(reports))
+            if run.passed(args.eval_every):
+                run.evaluate(Policy, build_envs)
+    return run.folder
 
 
-if __name__ == "__main__" and not in_notebook(globals()):
+@with_exit_code
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_args(argv)
+    if args.eval:
+        play(args, load_policy(args.eval), build_envs)
+    else:
+        train(args)
+
+
+if __name__ == "__main__":
     sys.exit(main())

@@ -16,13 +16,14 @@ whose tanh saturates.
 
 Shapes: T steps in a window, its context included, B windows in a batch, A action dimensions.
 
-As one file: python tools/bundle.py rdpg.py --bare -o my_rdpg.py
+As one file: python tools/bundle.py rdpg.py -o my_rdpg.py
 """
 
 import argparse
 import copy
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,19 +31,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common.diagnostics import loss_report
-from common.encoder import Convolutions, add_layer_flags
-from common.envs import GymBatch, MakeEnv
+from common.checkpoint import load_checkpoint
+from common.cli import parse_flags, with_exit_code
+from common.encoder import Convolutions
+from common.envs import Envs, GymBatch, MakeEnv, Report, WithoutVelocities
 from common.episode_replay import EpisodeReplay, Sequences
-from common.errors import UsageError
-from common.flags import count, fraction, non_negative, positive, positive_count, up_to
-from common.machine import add_device_flag, in_notebook, pick_device, tune_process
-from common.normalizer import Normalizer
-from common.schedules import linear_decay, ramp_up
-from common.settings import FlagParser, scales_returns
+from common.evaluate import BasePolicy, play
+from common.flags import count, fraction, non_negative, positive, shared_flags, size, up_to
+from common.normalize import Normalizer
+from common.run import Run
 from common.spaces import Spaces
-from common.step import Envs, Report
-from common.velocities import WithoutVelocities
+from common.utils import UsageError, linear_decay, loss_report, pick_device, use_threads
 
 SCRIPT = "rdpg"
 State = tuple[Tensor, Tensor] | None  # an LSTM's; None is a fresh one
@@ -61,38 +60,45 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def add_flags(parser: FlagParser) -> None:
-    parser.set_defaults(env="Pendulum-v1", total_steps=15_000)
-    add, switch = parser.group("RDPG"), argparse.BooleanOptionalAction
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, parents=[shared_flags(PRESETS)])
+    add, switch = parser.add_argument, argparse.BooleanOptionalAction
     add("--hide-velocity", action="store_true", help="show positions only, so memory is needed")
     add("--memory", choices=["both", "actor", "none"], default="both", help="who has an LSTM")
     add("--lstm-size", type=up_to(2_048), default=64, help="units in each LSTM")
     add("--gamma", type=fraction, default=0.98, help="discount")
-    add("--normalize", action=switch, default=True, help="rescale observations and rewards")
     add("--action-penalty", type=non_negative, default=0.01, help="on tanh inputs beyond +-1.5")
     add("--critic-lr", type=positive, default=3e-3, help="the critic's learning rate")
     add("--actor-lr", type=positive, default=1e-3, help="the actor's learning rate")
     add("--anneal-lr", action=switch, default=True, help="lower both to 0 at --total-steps")
     add("--target-tau", type=fraction, default=0.08, help="how far the targets move in an update")
-    add("--critic-warmup", type=count, default=0, help="steps for which only the critic learns")
-    add_layer_flags(add, hidden_size=64)
-    add = parser.group("with --no-normalize", lambda a: not scales_returns(a))
-    add("--reward-scale", type=positive, default=lambda a: 1.0 if scales_returns(a) else 0.1,
-        help="multiplies rewards, for learning only (default: 0.1)")
-    add = parser.group("replay")
-    add("--buffer-size", type=positive_count, default=1_000_000, help="steps held")
+    add("--critic-warmup", type=count, help="steps before the actor learns, after --init-from")
+    add("--buffer-size", type=size, default=1_000_000, help="steps held")
     add("--batch-size", type=up_to(100_000), default=32, help="windows in an update")
     add("--trajectory-length", type=up_to(10**6, 0), default=12, help="a window; 0 for episodes")
     add("--context-steps", type=up_to(10**6, 0), default=4, help="LSTM burn-in, with no loss")
-    add("--train-every", type=positive_count, default=3, help="steps between updates")
-    add = parser.group("exploration")
+    add("--train-every", type=size, default=3, help="steps between updates")
     add("--warmup", type=count, default=1_000, help="random steps before any update")
     add("--pink-noise", action=switch, default=True, help="add slower random walks")
     add("--ou-theta", type=fraction, default=0.7, help="Ornstein-Uhlenbeck mean reversion")
     add("--ou-sigma", type=non_negative, default=1.0, help="its scale, for actions in -1..1")
-    add("--noise-decay-over", type=positive_count, default=7_000, help="steps of a linear decay")
+    add("--noise-decay-over", type=size, default=7_000, help="steps of a linear decay")
     add("--noise-floor", type=fraction, default=0.2, help="the noise's least scale")
-    add_device_flag(parser)
+    add("--reward-scale", type=positive, help="for learning only: 1, or with --no-normalize 0.1")
+    add("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="auto tries CUDA")
+    parser.set_defaults(env="Pendulum-v1", total_steps=15_000, hidden_size=64)
+    parser.set_defaults(save_every=5_000)
+    args = parse_flags(parser, argv, SCRIPT, PRESETS)
+    if args.reward_scale is None:
+        args.reward_scale = 1.0 if args.normalize else 0.1
+    if args.critic_warmup is None:  # best.pt has no critic, and a new one would mislead its actor
+        new_critic = args.init_from and "critic" not in load_checkpoint(args.init_from)
+        args.critic_warmup = 1_250 * args.train_every if new_critic else 0
+    if max(args.warmup, args.context_steps + 1) > args.buffer_size:
+        parser.error("--warmup and --context-steps must fit in --buffer-size")
+    if args.pink_noise and not args.ou_theta:
+        parser.error("with --ou-theta 0 pink noise never moves. Add --no-pink-noise")
+    return args
 # fmt: on
 
 
@@ -101,7 +107,7 @@ class History(nn.Module):
 
     def __init__(self, spaces: Spaces, args: argparse.Namespace, lstm_size: int) -> None:
         super().__init__()
-        self.normalizer = Normalizer(spaces, args)
+        self.normalizer, self.actions = Normalizer(spaces, args), spaces.actions
         self.images = Convolutions(spaces, args)  # any other number passes through
         observed, width = self.images.features, args.hidden_size // 2
         self.embed = nn.Linear(observed + spaces.actions if lstm_size else observed, width)
@@ -141,6 +147,11 @@ class Actor(nn.Module):
         history, state = self.history(observations, previous_actions, state)
         return self.head(history), state  # (T, B, A)
 
+    def probe(self, observations: Tensor) -> Any:
+        """A checkpoint records these outputs, so that no other network can play it."""
+        actions = torch.full([len(observations), 1, self.history.actions], 0.5)
+        return self(observations[:, None], actions)
+
 
 class Critic(nn.Module):
     """Q(h, a). The action enters after the LSTM, so any action is valued on the same history."""
@@ -153,6 +164,10 @@ class Critic(nn.Module):
     def forward(self, observations: Tensor, previous_actions: Tensor, actions: Tensor) -> Tensor:
         history, _ = self.history(observations, previous_actions)
         return self.head(torch.cat([history, actions], dim=-1)).squeeze(-1)  # (T, B)
+
+    def probe(self, observations: Tensor) -> Any:
+        actions = torch.full([len(observations), 1, self.history.actions], 0.5)
+        return self(observations[:, None], actions, -actions)
 
 
 class Agent(NamedTuple):
@@ -220,16 +235,11 @@ def explore(
 
 
 def learning_rates_at(step: int, args: argparse.Namespace) -> tuple[float, float]:
-    """The critic's and the actor's, which after --critic-warmup rises from 0 over 3,000 updates.
-
-    `lr_ramp` and `schedule_start` are 0 unless the run starts from a trained agent.
-    """
-    decay = linear_decay(step, args.schedule_start + args.total_steps) if args.anneal_lr else 1.0
-    updates = (step - 1 - args.schedule_start - args.warmup) / args.train_every  # before this one
-    critic_share = actor_share = ramp_up(updates, args.lr_ramp)
-    if args.critic_warmup:
-        actor_share = ramp_up(updates - args.critic_warmup / args.train_every, over=3_000)
-    return args.critic_lr * critic_share * decay, args.actor_lr * actor_share * decay
+    """The critic's and the actor's, which after --critic-warmup rises over 3,000 updates."""
+    decay = linear_decay(step, args.total_steps) if args.anneal_lr else 1.0
+    updates = (step - 1 - args.warmup - args.critic_warmup) / args.train_every  # the actor's so far
+    ramp = min(max(updates + 1, 0) / 3_000, 1) if args.critic_warmup else 1.0
+    return args.critic_lr * decay, args.actor_lr * ramp * decay
 
 
 @torch.no_grad()
@@ -310,7 +320,12 @@ def update(agent: Agent, batch: Sequences, args: argparse.Namespace, step: int) 
 
 
 def learn(
-    args: argparse.Namespace, envs: Envs, agent: Agent, seed: int, step: int = 0, replay: Any = None
+    args: argparse.Namespace,
+    envs: Envs,
+    agent: Agent,
+    seed: int,
+    step: int = 0,
+    replay: EpisodeReplay | None = None,
 ) -> Iterator[Report]:
     """Act, store and learn, for ever. Yields after each step."""
     rng, device = np.random.default_rng(seed), next(agent.actor.parameters()).device
@@ -339,8 +354,7 @@ def learn(
         if len(replay) >= args.warmup and step % args.train_every == 0:
             window = args.trajectory_length, args.context_steps
             batch = replay.sample(args.batch_size, *window, rng, device)
-            rewards = normalizer.scaled(batch.rewards, batch.terminal)
-            losses = update(agent, batch._replace(rewards=rewards), args, step)
+            losses = update(agent, batch.rescaled(normalizer), args, step)
         yield Report(1, result.episodes, {"noise_scale": scale, **losses})
 
 
@@ -353,13 +367,9 @@ def build_envs(
 
 
 def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
-    if max(args.warmup, args.context_steps + 1) > args.buffer_size:
-        raise UsageError("--warmup and --context-steps must fit in --buffer-size")
-    if args.pink_noise and not args.ou_theta:
-        raise UsageError("with --ou-theta 0 pink noise never moves. Add --no-pink-noise")
     if not envs.spaces.bounded.all():  # tanh has to span them
         raise UsageError(f"{args.env} has unbounded actions. Bound them, or use a3c_continuous.py")
-    tune_process(envs.threads)
+    use_threads(envs.threads)
     torch.manual_seed(seed)
     actor, critic = Actor(envs.spaces, args), Critic(envs.spaces, args)
     target_actor, target_critic = copy.deepcopy(actor), copy.deepcopy(critic)
@@ -370,85 +380,6 @@ def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
     actor_optimizer = torch.optim.Adam(actor.parameters(), args.actor_lr, fused=True)
     critic_optimizer = torch.optim.Adam(critic.parameters(), args.critic_lr, fused=True)
     return Agent(actor, critic, target_actor, target_critic, actor_optimizer, critic_optimizer)
-
-
-# ---- Running it: run folder, checkpoints, evaluation and video. The algorithm ends above. ----
-
-# ruff: noqa: E402
-from common.harness.cli import Parser
-from common.harness.command import run_command
-from common.harness.init_from import Origin
-from common.harness.policy import BasePolicy
-from common.harness.run import Run
-
-LONGEST_CRITIC_WARMUP = 3_000  # updates
-
-
-def make_parser() -> Parser:
-    rates, shape = ["critic_lr", "actor_lr"], ["memory", "lstm_size"]
-    parser = Parser(SCRIPT, __doc__, PRESETS, rates=rates, shape=shape)
-    parser.set_defaults(save_every=5_000, eval_every=5_000)
-    add_flags(parser)
-    return parser
-
-
-def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    return make_parser().parse(argv)
-
-
-def start_from(origin: Origin, args: argparse.Namespace, envs: Envs, agent: Agent) -> None:
-    """--init-from. If the file has no critic, the actor waits while a new one learns."""
-    actor, critic, saved = agent.actor, agent.critic, origin.checkpoint
-    origin.load_into(actor, envs, earliest=args.warmup)
-    if "critic" in saved and origin.same_actions:
-        origin.restore(critic, "critic")
-        had = max(saved["step"] - saved["config"]["warmup"], 0)
-        waits = max(saved["config"]["critic_warmup"] - had, 0)
-    else:
-        if critic.history.size == actor.history.size:  # inferring the state is slow to learn
-            critic.history.load_state_dict(actor.history.state_dict())
-        origin.suggest(schedule_start=0)  # only random actions show it what a bad one costs
-        # Each update takes this share off the critic's error. Wait for 86% of the error to go.
-        share = max(args.target_tau * (1 - args.gamma), 2 / LONGEST_CRITIC_WARMUP)
-        waits = args.train_every * round(2 / share) if origin.same_actions else 0
-    origin.suggest(critic_warmup=waits)
-    if args.critic_warmup:
-        until = args.warmup + args.critic_warmup
-        origin.notes.append(f"the actor is frozen until step {until}, while a critic learns")
-    agent.target_actor.load_state_dict(actor.state_dict())
-    agent.target_critic.load_state_dict(critic.state_dict())
-
-
-def outputs_on(network: Actor | Critic, spaces: Spaces, observations: Tensor) -> Any:
-    """A checkpoint records these, so that a network that computes something else cannot play it."""
-    actions = torch.full([len(observations), 1, spaces.actions], 0.5)
-    taken = [-actions] if isinstance(network, Critic) else []
-    return network(observations[:, None], actions, *taken)
-
-
-def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
-    """Train until a stopping flag says otherwise, and return the run folder."""
-    with Run(make_parser(), args, make_env, outputs_on) as run:
-        if run.complete:
-            return run.folder
-        args = run.args
-        window = min(args.trajectory_length or 1, 200)  # episodes cut windows short
-        sizes = ["batch_size", "trajectory_length", "lstm_size"]
-        run.check_update(sizes, samples=args.batch_size * window, state_size=args.lstm_size)
-        envs = run.own(build_envs(args, run.make_env))
-        capacity = min(args.buffer_size, args.total_steps)
-        run.check_replay(EpisodeReplay.bytes_needed(capacity, envs.spaces), args.warmup)
-        if args.eval_every:
-            eval_env = run.own(build_envs(args, run.make_env, training=False))
-        agent = build_agent(args, envs, run.seed)
-        if run.origin:
-            start_from(run.origin, args, envs, agent)
-        replay = EpisodeReplay(capacity, envs.spaces)
-        run.start(envs, agent, replay)
-        for _ in run.follow(learn(args, envs, agent, run.seed, run.schedule_step, replay)):
-            if run.passed(args.eval_every):
-                run.evaluate(Policy, agent.actor, eval_env)
-    return run.folder
 
 
 class Policy(BasePolicy):
@@ -463,12 +394,35 @@ class Policy(BasePolicy):
 
 def load_policy(path: str | Path, deterministic: bool = True) -> Policy:
     """It acts without noise, whatever `deterministic` says."""
-    return Policy.load(path, SCRIPT, Actor, outputs_on)
+    return Policy.load(path, SCRIPT, Actor)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(argv, parse_args, train, load_policy, build_envs)
+def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
+    """Train until a stopping flag says otherwise, and return the run folder."""
+    with Run(args, make_env, parse_args) as run:
+        if run.complete:
+            return run.folder
+        args = run.args
+        envs = run.enter_context(closing(build_envs(args, make_env)))
+        agent = build_agent(args, envs, run.seed)
+        replay = EpisodeReplay(min(args.buffer_size, args.total_steps), envs.spaces)
+        run.start(envs, agent, replay)  # which loads --resume or --init-from
+        reports = learn(args, envs, agent, run.seed, run.step, replay)
+        while run.running:
+            run.record(next(reports))
+            if run.passed(args.eval_every):
+                run.evaluate(Policy, build_envs)
+    return run.folder
 
 
-if __name__ == "__main__" and not in_notebook(globals()):
+@with_exit_code
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_args(argv)
+    if args.eval:
+        play(args, load_policy(args.eval), build_envs)
+    else:
+        train(args)
+
+
+if __name__ == "__main__":
     sys.exit(main())

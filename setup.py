@@ -13,7 +13,7 @@ SCRIPTS = ["a2c_atari", "a3c_continuous", "a3c_discrete", "ddqn_atari", "rdpg"]
 # The tools read these as they do in a checkout, so the package keeps a copy in a folder of its own.
 FOR_THE_TOOLS = [f"{name}.py" for name in SCRIPTS] + [f"docs/{name}.md" for name in SCRIPTS]
 FOR_THE_TOOLS += [
-    "common/**/*.py",
+    "common/*.py",
     "tools/**/*.py",
     "LICENSE",
     "requirements.txt",

@@ -30,7 +30,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from benchmarks.scorecard import GAMES, ROOT, one_a_core, scorecard
@@ -171,10 +171,10 @@ def limits(args: argparse.Namespace) -> None:
     import ddqn_atari
     import rdpg
     from common.atari import AtariBatch
+    from common.envs import Step
     from common.episode_replay import EpisodeReplay
-    from common.machine import place_on, tune_process
     from common.spaces import Spaces
-    from common.step import Step
+    from common.utils import place_on, use_threads
 
     def report(name: str, batch: int, work: Callable[[], object]) -> None:
         work()
@@ -192,24 +192,27 @@ def limits(args: argparse.Namespace) -> None:
         place_on("cpu", network)
         report(f"{name}, forward and back", batch, forward_and_back)
 
+    def on_frames(networks: dict[str, Any]) -> list[tuple[str, Any]]:
+        return [(name, row) for name, row in networks.items() if not name.startswith("dense")]
+
     def frames(*shape: int) -> torch.Tensor:
         return torch.randint(256, shape, dtype=torch.uint8)
 
-    tune_process(threads=1)
+    use_threads(1)
     rng = np.random.default_rng(0)
     heading("one thread", "batch", "ms a batch", "a second")
-    games = AtariBatch("Pong", 16, size=42, threads=1)
+    games = AtariBatch(a2c_atari.parse_args(["--env", "Pong"]), 16, size=42, threads=1)
     games.reset(0)
     report("Pong emulation", 16, lambda: games.step(rng.integers(6, size=16)))
     for script, network, batch in (
         (ddqn_atari, ddqn_atari.QNetwork, 32),
         (a2c_atari, a2c_atari.ActorCritic, 16),
     ):
-        for name, (_, size) in script.NETWORKS.items():
+        for name, (_, size) in on_frames(script.NETWORKS):
             model = network(Spaces([4, size, size], 6), script.parse_args(["--network", name]))
             passes(f"`{script.SCRIPT}` {name}", batch, model, frames(batch, 4, size, size))
-    for name, (_, screen, memory_size, _) in a3c_discrete.NETWORKS.items():
-        batch, shape = 1 if name == "deep" else 16, [screen["stack"], *[screen["size"]] * 2]
+    for name, (_, screen, memory_size, _) in on_frames(a3c_discrete.NETWORKS):
+        batch, shape = 1 if name == "deep" else 16, [screen.get("stack", 4), *[screen["size"]] * 2]
         gru = a3c_discrete.ActorCritic(
             Spaces(shape, 6), a3c_discrete.parse_args(["--network", name])
         )

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from common.harness.folder import source_facts
+from tools.loading.scripts import code_digest
 
 ROOT = Path(__file__).resolve().parent.parent
 GAMES = ["Pong", "Breakout", "SpaceInvaders", "MsPacman", "RoadRunner", "BattleZone"]
@@ -52,7 +52,7 @@ def one_a_core(work: Callable[[Any], Any], jobs: Sequence[Any]) -> Iterator[Any]
 
 def train_on(script: Path, game: str, seed: int, steps: int, keep: Path, flags: str = "") -> Path:
     """Train, or go on training, and return the run folder. Other code or flags get another."""
-    words = [script.stem, game, str(seed), source_facts(str(script))["code"], *flags.split()]
+    words = [script.stem, game, str(seed), code_digest(script), *flags.split()]
     folder = keep / "-".join(words)
     flags = f"--env ALE/{game}-v5 --preset fast --total-steps {steps} --seed {seed} {flags}"
     command = [sys.executable, str(script), *flags.split(), "--resume", "--run-dir", str(folder)]

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from benchmarks.scorecard import ROOT, one_a_core, record
-from common.harness.folder import source_facts
+from tools.loading.scripts import code_digest
 
 SCRIPTS = ["ddqn_atari", "a2c_atari", "a3c_discrete", "a3c_continuous", "rdpg"]
 OURS = "benchmarks.tasks:"
@@ -87,7 +87,7 @@ def call(script: str, *flags: object) -> str:
 
 def run(name: str, script: str, seed: int, keep: Path) -> dict[str, Any] | None:
     """Train, or go on training, and evaluate. Returns a row of the CSV, or None on a failure."""
-    task, code = SUITE[name], source_facts(str(ROOT / f"{script}.py"))["code"]
+    task, code = SUITE[name], code_digest(ROOT / f"{script}.py")
     steps = int(task.steps[script])
     folder = keep.absolute() / f"{name}-{script}-{seed}-{steps}-{code}"  # an edit starts afresh
     env = ["--env", task.env, *(["--env-kwargs", json.dumps(task.kwargs)] if task.kwargs else [])]

@@ -1,25 +1,24 @@
 """Atari games as the papers play them, on ale-py's threaded C++ vector environment."""
 
+import argparse
 import functools
-import json
 import math
 from typing import Any
 
 import numpy as np
-from ale_py import Action
+from ale_py import Action, AtariEnv
 from ale_py.vector_env import AtariVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
-from common.atari_modes import ModeEmulator
-from common.errors import WrongTask
-from common.ids import atari_game, game_options
-from common.machine import cpu_count
+from common.envs import LONGEST_EPISODE, Envs, Step, atari_game
 from common.spaces import Spaces
-from common.step import LONGEST_EPISODE, Scoreboard, Step, seed_for
+from common.utils import UsageError, cpu_count, seed_for
 
 FRAMES_PER_STEP = 4
 
 
-class AtariBatch:
+class AtariBatch(Envs):
     """`num_envs` copies of one game. Observations are (N, stack, size, size) uint8.
 
     A step repeats the action for four frames and shows the brighter of the last two, in grey.
@@ -30,20 +29,21 @@ class AtariBatch:
 
     def __init__(
         self,
-        env_id: str,
+        args: argparse.Namespace,
         num_envs: int,
         size: int = 84,
         stack: int = 4,
         crop: bool = False,
         threads: int | None = None,  # for the emulator, and for torch. By default, every core
-        limit: int | None = None,  # of a game, in steps
+        limit: int = LONGEST_EPISODE,  # of a game, unless --max-episode-steps is given
         life_is_terminal: bool = True,  # though the game goes on
-        env_kwargs: Any = None,
     ) -> None:
-        if not (game := atari_game(env_id)):
-            raise WrongTask(f"{env_id!r} is not an Atari game, such as Pong or ALE/Breakout-v5")
+        if not (game := atari_game(args.env)):
+            raise UsageError(f"{args.env} is not an Atari game, such as Pong or ALE/Breakout-v5")
         (rom, sticky), self.threads = game, threads or cpu_count()
-        options = game_options(env_id, env_kwargs)
+        options = {name: x for name, x in (args.env_kwargs or {}).items() if x is not None}
+        if options.keys() - {"mode", "difficulty", "full_action_space"}:
+            raise UsageError("on Atari --env-kwargs takes mode, difficulty and full_action_space")
         self.make_emulator: Any = functools.partial(
             AtariVectorEnv,
             rom,
@@ -62,25 +62,27 @@ class AtariBatch:
         # ALE cannot crop, so scale all 210 rows and keep those that were rows 35 to 195.
         top, height = (35 * size // 160, 210 * size // 160) if crop else (0, size)
         self.rows = slice(top, top + size)
-        self.emulator = self.make_emulator(img_height=height, img_width=size, stack_num=stack)
-        self.longest, self.life_is_terminal = limit or LONGEST_EPISODE, life_is_terminal
+        try:
+            self.emulator = self.make_emulator(img_height=height, img_width=size, stack_num=stack)
+        except (RuntimeError, TypeError) as error:  # a mode or a difficulty that the game lacks
+            raise UsageError(f"cannot make {args.env}: {str(error).splitlines()[0]}") from error
+        self.longest, self.life_is_terminal = args.max_episode_steps or limit, life_is_terminal
         # Steps of FIRE, besides the one frame that the threaded emulator's own reset has.
         self.hold = 2 if sticky else int(has_mode)
 
         buttons = self.emulator.buttons if has_mode else self.emulator.ale.get_action_set()
         self.fire = buttons.index(Action.FIRE) if Action.FIRE in buttons else None
-        self.num_envs = num_envs
+        self.name, self.num_envs = args.env, num_envs
         self.spaces = Spaces([stack, size, size], len(buttons), storage="uint8")
         stickiness = f"sticky actions {sticky}" if sticky else "no sticky actions"
-        self.description = f"{env_id}: Atari {rom}, {FRAMES_PER_STEP} frames a step, {stickiness}"
-        if options:
-            self.description += f"; --env-kwargs {json.dumps(options)}"
+        self.description = f"{args.env}: Atari {rom}, {FRAMES_PER_STEP} frames a step, {stickiness}"
+        self.description += f"; --env-kwargs {options}" if options else ""
 
     def reset(self, seed: int) -> np.ndarray:
         seeds = np.array([seed_for(seed, "game", i) for i in range(self.num_envs)])
         frames, info = self.emulator.reset(seed=seeds)
         self.lives, self.fire_steps = info["lives"], np.full(self.num_envs, self.hold)
-        self.scoreboard = Scoreboard(self.num_envs)
+        self.score, self.length = np.zeros(self.num_envs), np.zeros(self.num_envs, dtype=int)
         return frames[:, :, self.rows]
 
     def send(self, action: np.ndarray) -> None:
@@ -98,23 +100,16 @@ class AtariBatch:
         life_lost = (info["lives"] < self.lives) & ~game_over
         terminal = game_over | (life_lost & self.life_is_terminal)
         # The time limit is kept here too, since ALE's own leaves the last frame half drawn.
-        cut = (self.scoreboard.length + 1 >= self.longest) & ~game_over
+        cut = (self.length + 1 >= self.longest) & ~game_over
         if cut.any():
             frames, info = self.emulator.reset(options={"reset_mask": cut})
             observation = frames[:, :, self.rows]
         self.lives, restarted = info["lives"], game_over | cut
         self.fire_steps = np.where(life_lost, max(self.hold, 1), self.fire_steps - 1)
         self.fire_steps[restarted] = self.hold
-        episodes = self.scoreboard.add(reward, restarted, cut)
+        episodes = self.keep_score(reward, restarted, cut)
         reward, truncated = reward.astype(np.float32), cut & ~terminal
         return Step(observation, reward, terminal, truncated, restarted, final, episodes)
-
-    def step(self, action: np.ndarray) -> Step:
-        self.send(action)
-        return self.receive()
-
-    def close(self) -> None:
-        """Nothing to do: the emulator's threads end with it."""
 
     def mean_frame(self, seed: int, steps: int = 3200) -> np.ndarray:
         """The average frame under random play: the game's background. Call `reset` afterwards."""
@@ -124,3 +119,41 @@ class AtariBatch:
         actions = rng.integers(self.spaces.actions, size=(rounds, self.num_envs))
         total = sum(self.step(action).observation[:, -1].mean(axis=0) for action in actions)
         return np.asarray(total / rounds, dtype=np.float32)
+
+
+class ModeEmulator:
+    """Stands in for AtariVectorEnv, which cannot set a mode or a difficulty. It has no threads."""
+
+    def __init__(
+        self,
+        rom: str,
+        num_envs: int,
+        img_height: int,
+        img_width: int,
+        stack_num: int,
+        grayscale: bool = True,
+        **game: Any,
+    ) -> None:
+        def make() -> Any:
+            env = AtariEnv(rom, frameskip=1, obs_type="grayscale" if grayscale else "rgb", **game)
+            size = img_width, img_height
+            frames = AtariPreprocessing(env, screen_size=size, grayscale_obs=grayscale)
+            return FrameStackObservation(frames, stack_num, padding_type="zero")
+
+        self.games = SyncVectorEnv([make] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
+        self.consoles = [game.get_wrapper_attr("ale") for game in self.games.envs]
+        meanings = self.games.envs[0].get_wrapper_attr("get_action_meanings")()
+        self.buttons = [getattr(Action, name) for name in meanings]
+
+    def lives(self) -> dict[str, np.ndarray]:
+        return {"lives": np.array([console.lives() for console in self.consoles])}
+
+    def reset(self, seed: Any = None, options: Any = None) -> tuple[Any, ...]:
+        frames, _ = self.games.reset(seed=None if seed is None else seed.tolist(), options=options)
+        return frames, self.lives()
+
+    def send(self, action: np.ndarray) -> None:
+        self.result = self.games.step(action)
+
+    def recv(self) -> tuple[Any, ...]:
+        return *self.result[:4], self.lives()

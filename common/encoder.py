@@ -1,30 +1,18 @@
-"""Layers that adapt an observation: the general encoder, and a filter for Atari's frames."""
+"""The layers that fit a network to any task: convolutions before it, and action scores after it."""
 
 import argparse
+import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common.flags import up_to
-from common.images import LAYOUTS
-from common.normalizer import Encoder, Normalizer
-from common.settings import OFF_ATARI, FlagParser, off_atari
 from common.spaces import Spaces
+from common.utils import UsageError
 
-
-def add_encoder_flags(parser: FlagParser) -> None:
-    add, switch = parser.group(OFF_ATARI, off_atari), argparse.BooleanOptionalAction
-    add("--normalize", action=switch, default=True, help="rescale observations and rewards")
-    add("--action-masks", action=switch, default=True, help="obey one, if the task has one")
-    add_layer_flags(add, hidden_size=128)
-
-
-def add_layer_flags(add: Callable[..., Any], hidden_size: int) -> None:
-    add("--hidden-size", type=up_to(8_192, 2), default=hidden_size, help="of the dense layers")
-    add("--image-layout", choices=LAYOUTS, default="auto", help="flat gets no convolutions")
+ILLEGAL = -1e9  # an illegal action's score. It is finite, so that 0 * log 0 is 0
 
 
 class MotionConv(nn.Conv2d):
@@ -48,6 +36,8 @@ class Convolutions(nn.Module):
 
     def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
         super().__init__()
+        if spaces.atari:
+            raise UsageError(f"--network {args.network} is not for Atari's frames. Name another")
         (size,), images, whole = spaces.observation, spaces.images, args.whole_images
         self.images, self.stacks = images, nn.ModuleList()
         self.features = size - sum(map(math.prod, images))
@@ -73,11 +63,60 @@ class Convolutions(nn.Module):
         return torch.cat(parts, dim=1).unflatten(0, observation.shape[:-1])
 
 
-def general_encoder(spaces: Spaces, args: argparse.Namespace) -> Encoder:
-    convolutions, width = Convolutions(spaces, args), args.hidden_size
-    dense = nn.Sequential(
-        nn.Linear(convolutions.features, width), nn.ReLU(),
-        nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU(),
-    )  # fmt: skip
-    layers = nn.Sequential(convolutions, dense) if spaces.images else dense
-    return Normalizer(spaces, args), layers, width
+class ActionScores(nn.Module):
+    """A head's (N, spaces.scores) outputs to (N, A) logits or Q-values.
+
+    A MultiDiscrete action scores the sum of its parts, so what is learned about one
+    carries over to the others. An action that the observation's mask forbids scores ILLEGAL.
+    """
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        self.spaces = spaces
+        if spaces.nvec:  # (scores, A): 1 where a combination has that value of that part
+            values = np.unravel_index(np.arange(spaces.actions), spaces.nvec)
+            rows = [np.arange(n)[:, None] == x for n, x in zip(spaces.nvec, values, strict=True)]
+            self.parts = nn.Buffer(torch.tensor(np.concatenate(rows)).float(), persistent=False)
+
+    def forward(self, scores: Tensor, observation: Tensor) -> Tensor:
+        if self.spaces.nvec:
+            scores = scores @ self.parts.to(scores.device)
+        if not self.spaces.mask:
+            return scores
+        illegal = observation[:, -self.spaces.mask :].to(scores.device) == 0
+        if self.spaces.nvec and self.spaces.mask == self.spaces.scores:
+            illegal = illegal.float() @ self.parts.to(scores.device) > 0
+        return scores.masked_fill(illegal, ILLEGAL)
+
+    def random(self, observation: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """(N,) legal actions, each as likely as any other."""
+        if not self.spaces.mask:
+            return rng.integers(self.spaces.actions, size=len(observation))
+        scores = self(torch.zeros(len(observation), self.spaces.scores), torch.tensor(observation))
+        return np.argmax(scores.numpy() + rng.random(scores.shape), axis=1)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is far slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    return device.type == "cpu" and bool(capabilities.get("avx512_bf16"))
+
+
+def under_autocast(encoder: nn.Module, inputs: Tensor) -> Tensor:
+    """A batch of one stays in float32, since converting the weights costs more than it saves."""
+    with torch.autocast(inputs.device.type, torch.bfloat16, enabled=len(inputs) > 1):
+        return type(encoder).forward(encoder, inputs).float()
+
+
+def use_bfloat16(encoder: nn.Module) -> None:
+    """Only its arithmetic changes. Its weights and its output stay float32."""
+    if has_bfloat16(next(encoder.parameters()).device):
+        encoder.forward = functools.partial(under_autocast, encoder)  # a copy then calls itself
+
+
+def use_float32(network: nn.Module) -> None:
+    for layer in network.modules():
+        if getattr(layer.forward, "func", None) is under_autocast:
+            del layer.forward

@@ -1,217 +1,337 @@
-"""Gymnasium environments other than Atari, stepped as a batch with flat observations."""
+"""Batches of Gymnasium environments, and what any batch gives back."""
 
 import argparse
+import contextlib
 import functools
-import json
+import inspect
+import math
+import os
 import random
+import re
+import sys
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
-from typing import Any
+from numbers import Real
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-import torch
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
-from common.actions import (
-    IN_INFO,
-    IN_OBSERVATION,
-    MASK,
-    find_mask,
-    flat_mask,
-    has_legal_action,
-    mask_from,
-)
-from common.errors import RunError, UsageError, WrongTask
-from common.ids import atari_game, make_ram_game
-from common.images import images_first, with_images
-from common.spaces import Spaces, flattenable, parts_of, spaces_of
-from common.step import LONGEST_EPISODE, Scoreboard, Step, seed_for
+from common.spaces import Spaces, flattenable, with_actions, with_observations
+from common.utils import Diverged, RunError, UsageError, seed_everything, seed_for
+from common.workers import Child, serve
 
 MakeEnv = Callable[[], gym.Env]
-IGNORE_IT = "Mend it, or pass --no-action-masks"
+MAKE_ENV = "<make_env>"  # stands for the id when `train` is handed a maker
+LONGEST_EPISODE = 27_000  # steps, where nothing else limits an episode: half an hour of Atari
+ATARI_ID = re.compile(r"(?:ale_py:)?(?:ALE/)?(\w+?)(?:NoFrameskip|Deterministic)?(-v[045])?", re.I)
+TWO_PLAYER_ROMS = {"combat", "joust", "maze_craze", "warlords"}  # loading one ends the process
 
 
-def gym_make(args: argparse.Namespace) -> gym.Env:
-    options = {"max_episode_steps": args.max_episode_steps, "disable_env_checker": True}
-    options |= args.env_kwargs or {}
-    if atari_game(args.env):
-        return make_ram_game(args.env, **options)
-    try:
-        return gym.make(args.env, **options)
-    except Exception as error:
-        raise WrongTask(f"cannot make {args.env}: {error}") from error
+class Episode(NamedTuple):
+    score: float  # the sum of raw rewards over a whole episode
+    length: int
+    cut: bool  # by a time limit
+    info: Mapping[str, float] = {}  # the numbers in its last step's
 
 
-class FlatEnv:
-    """One environment, whose observations are flat float32 and end with any mask."""
+class Step(NamedTuple):
+    """One step of N environments. Those that ended have been reset already."""
 
-    def __init__(self, env: Any, name: str, space: Any, spaces: Spaces, mask_source: Any) -> None:
-        """`mask_source` is where the mask is: "" if none was found, and None if none is wanted."""
-        self.env, self.name, self.space = env, name, space
-        self.spaces, self.mask_source = spaces, mask_source
-
-    def reset(self, seed: int | None = None) -> np.ndarray:
-        return self.flat(*self.env.reset(seed=seed))
-
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, Any]:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        flat = self.flat(observation, info, bool(terminated or truncated))
-        return flat, np.asarray(reward).item(), bool(terminated), bool(truncated), info
-
-    def flat(self, observation: Any, info: Any, is_last: bool = False) -> np.ndarray:
-        is_box = isinstance(self.space, Box)
-        flat = observation if is_box else gym.spaces.flatten(self.space, observation)
-        flat = np.asarray(flat, dtype=np.float32).reshape(-1)
-        if self.mask_source == "" and isinstance(info, Mapping) and info.get(MASK) is not None:
-            raise RunError(f"{self.name} gives {IN_INFO}, but its first reset did not. {IGNORE_IT}")
-        if not self.mask_source:
-            return flat
-        mask = np.zeros(self.spaces.mask)
-        with suppress(Exception) if is_last else nullcontext():  # a last state need not have one
-            if (given := mask_from(self.mask_source, self.env, observation, info)) is not None:
-                mask = self.read(given)
-        return np.concatenate([flat, mask], dtype=np.float32)
-
-    def read(self, mask: Any) -> np.ndarray:
-        try:
-            return flat_mask(mask, self.spaces)
-        except ValueError as error:
-            raise RunError(f"{self.mask_source} of {self.name} does not fit: {error}") from None
+    observation: np.ndarray  # (N, ...) what to act on next
+    reward: np.ndarray  # (N,) raw
+    terminal: np.ndarray  # (N,) nothing to bootstrap from: the episode ended, or a life was lost
+    truncated: np.ndarray  # (N,) a time limit, and not terminal: bootstrap from final_observation
+    restarted: np.ndarray  # (N,) `observation` is the first of a new episode
+    final_observation: np.ndarray  # (N, ...) where truncated, what the action really led to
+    episodes: list[Episode]  # those that just ended
 
 
-class GymBatch:
-    """`num_envs` copies of --env, or of `make_env()`. Each restarts as soon as it ends.
+class Report(NamedTuple):
+    """What `learn` yields after each round of its loop."""
 
-    An observation starts with the images of `spaces.images`, and ends with `spaces.mask`.
-    """
+    steps: int  # taken in this round, over all environments
+    episodes: list[Episode]  # those that ended in it
+    losses: dict[str, float]  # and any other number that is worth logging
 
-    action_kinds: tuple[type, ...] = (Box,)
-    threads = 1  # for torch: these tasks' networks are too small to gain from more
 
-    def __init__(
-        self,
-        args: argparse.Namespace,
-        num_envs: int,
-        make_env: MakeEnv | None = None,
-        training: bool = True,  # in evaluation even an endless task has a time limit
-    ) -> None:
-        self.make_env = make_env or functools.partial(gym_make, args)
-        self.name, self.num_envs, env = args.env, num_envs, self.make_env()
-        self.envs: list[FlatEnv] = []
-        try:
-            self.measure(env, args)
-        except BaseException:
-            env.close()
-            raise
-        own_limit = env.spec.max_episode_steps if env.spec else None
-        self.limit = args.max_episode_steps or own_limit or (None if training else LONGEST_EPISODE)
-        self.open(env)
+class Envs:
+    """A batch of environments, each of which restarts as soon as it ends."""
 
-    def measure(self, env: gym.Env, args: argparse.Namespace) -> None:
-        """Work out `spaces` and the description."""
-        actions, space = env.action_space, flattenable(env.observation_space)
-        if not isinstance(actions, self.action_kinds):
-            wanted = " or ".join(kind.__name__ for kind in self.action_kinds)
-            raise WrongTask(f"{args.env} has actions {actions}, not {wanted}")
-        left_out = [p for p in parts_of(env.observation_space) if p not in parts_of(space)]
-        notes = [f"{'/'.join(map(str, p))} is left out: it does not flatten" for p in left_out]
-        if args.env_kwargs:  # they may have come from a checkpoint
-            notes.insert(0, f"--env-kwargs {json.dumps(args.env_kwargs, default=str)}")
+    name: str
+    description: str
+    spaces: Spaces
+    num_envs: int
+    threads = 1  # that torch should use beside it
+    score: np.ndarray  # (N,) of the open episodes
+    length: np.ndarray
 
-        spaces = spaces_of(space, actions)
-        source, mask = find_mask(env) if spaces.low is None and args.action_masks else (None, None)
-        if source:
-            if source == IN_OBSERVATION and len(space) > 1:  # it moves to the end
-                space = gym.spaces.Dict([(k, part) for k, part in space.items() if k != MASK])
-            try:
-                spaces = spaces_of(space, actions, flat_mask(mask, spaces).size)
-            except ValueError as error:
-                raise UsageError(
-                    f"{source} of {args.env} does not fit: {error}. {IGNORE_IT}"
-                ) from None
-            notes.append(f"an action mask was found in {source}")
-        self.spaces, images = with_images(spaces, space, args)
-        self.flat_env = functools.partial(
-            FlatEnv, name=args.env, space=space, spaces=spaces, mask_source=source
-        )
-        shown = " ".join(str(actions).split())  # a Box may print on several lines
-        summary = f"{args.env}: {gym.spaces.flatdim(space)} observed numbers, actions {shown}"
-        self.description = "; ".join([summary, *notes, *images])
-
-    def open(self, first: gym.Env) -> None:
-        self.envs.append(self.flat_env(first))
-        self.envs += [self.flat_env(self.make_env()) for _ in range(self.num_envs - 1)]
-
-    def restart(self, seeds: dict[int, int | None]) -> np.ndarray:
-        """The first observations of these copies."""
-        return np.stack([self.envs[i].reset(seed) for i, seed in seeds.items()])
+    def reset(self, seed: int) -> np.ndarray:
+        raise NotImplementedError
 
     def send(self, action: np.ndarray) -> None:
-        """Take an agent's actions: (N,) from 0, or (N, A) in which -1 and 1 are a Box's bounds."""
-        actions = self.spaces.env_actions(action)
-        self.results = [env.step(one) for env, one in zip(self.envs, actions, strict=True)]
-
-    def outcome(self) -> tuple[Any, ...]:
-        """Of the last `send`: arrays of observations, rewards and the two flags, and the infos."""
-        *arrays, infos = zip(*self.results, strict=True)
-        return *map(np.array, arrays), infos
-
-    def seen(self, observations: np.ndarray) -> np.ndarray:
-        if not self.spaces.images:
-            return observations
-        return images_first(torch.from_numpy(observations), self.spaces).numpy()
-
-    def playable(self, observations: np.ndarray) -> np.ndarray:
-        if self.spaces.mask and not has_legal_action(observations, self.spaces).all():
-            raise RunError(
-                f"{self.name} has no legal action, or gave no mask, though its episode goes on. "
-                "End the episode there, or add an action that waits"
-            )
-        return self.seen(observations)
-
-    def reset(self, seed: int, stagger: bool = False) -> np.ndarray:
-        """`stagger` cuts the first episodes short, unscored, so they do not all end together."""
-        random.seed(seed_for(seed, "random"))  # some environments draw from these two generators
-        np.random.seed(seed_for(seed, "numpy"))
-        copies = self.num_envs
-        self.steps, self.scoreboard = 0, Scoreboard(copies)
-        spread = self.limit if stagger and self.limit else 0
-        self.cut_early = np.arange(copies) * spread // copies  # at this step; 0 for never
-        return self.playable(
-            self.restart({i: seed_for(seed, "environment", i) for i in range(copies)})
-        )
+        raise NotImplementedError
 
     def receive(self) -> Step:
-        self.steps += 1
-        final, reward, terminal, truncated, infos = self.outcome()
-        if self.limit:
-            truncated |= self.scoreboard.length + 1 >= self.limit
-        finished = terminal | truncated
-        restarted = finished | (self.cut_early == self.steps)
-        episodes = self.scoreboard.add(reward, finished, ~terminal, infos)
-        if self.spaces.mask:  # where nothing is legal there is nothing to bootstrap from
-            terminal = terminal | (restarted & ~has_legal_action(final, self.spaces))
-        truncated = restarted & ~terminal  # a staggered cut is a truncation, but is not scored
-        if restarted.any():
-            observation = final.copy()
-            observation[restarted] = self.restart(dict.fromkeys(np.flatnonzero(restarted).tolist()))
-            observation, final = self.playable(observation), self.seen(final)
-            self.scoreboard.score[restarted] = self.scoreboard.length[restarted] = 0
-            self.cut_early[restarted] = 0
-        else:
-            observation = final = self.playable(final)
-        reward = reward.astype(np.float32)
-        return Step(observation, reward, terminal, truncated, restarted, final, episodes)
+        raise NotImplementedError
 
     def step(self, action: np.ndarray) -> Step:
         self.send(action)
         return self.receive()
 
     def close(self) -> None:
+        pass
+
+    def keep_score(self, reward: Any, ended: Any, cut: Any, infos: Any = None) -> list[Episode]:
+        """Add raw rewards up, and return the episodes that ended."""
+        self.score += reward
+        self.length += 1
+        episodes = []
+        for i in np.flatnonzero(ended):
+            info = infos[i] if infos else {}
+            episodes.append(Episode(float(self.score[i]), int(self.length[i]), bool(cut[i]), info))
+            self.score[i] = self.length[i] = 0
+        return episodes
+
+
+def atari_game(env_id: str) -> tuple[str, float] | None:
+    """The ROM and the chance of a sticky action that an id stands for; None if it is not Atari."""
+    if env_id in gym.registry and "ale_py" not in str(gym.registry[env_id].entry_point):
+        return None  # CartPole-v1, or somebody's own Tennis-v0
+    if match := ATARI_ID.fullmatch(env_id):
+        from ale_py import roms  # here, so that other tasks need no ale-py
+
+        for rom in set(roms.get_all_rom_ids()) - TWO_PLAYER_ROMS:
+            if rom.replace("_", "") == match[1].replace("_", "").lower():
+                return rom, 0.25 if (match[2] or "").lower() in ("-v0", "-v5") else 0.0
+    return None
+
+
+def on_atari(args: argparse.Namespace) -> bool:
+    """Whether the agent sees an Atari game's screen. Its RAM is a task like any other."""
+    return bool(atari_game(args.env)) and (args.env_kwargs or {}).get("obs_type") != "ram"
+
+
+def gym_make(args: argparse.Namespace, render_mode: str | None = None) -> gym.Env:
+    """gym.make for --env. `module:Id` is looked for in the working directory too."""
+    if args.env == MAKE_ENV:
+        raise UsageError("this run's environment came from make_env: use that program again")
+    spec, options = args.env, {**(args.env_kwargs or {}), "render_mode": render_mode}
+    if not render_mode:
+        del options["render_mode"]  # which an environment need not take
+    if game := atari_game(args.env):
+        rules = {"game": game[0], "repeat_action_probability": game[1], "frameskip": 4}
+        spec = EnvSpec(game[0], "ale_py:AtariEnv", kwargs=rules, max_episode_steps=LONGEST_EPISODE)
+    elif ":" in args.env and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    if args.max_episode_steps:
+        options["max_episode_steps"] = args.max_episode_steps
+    try:
+        return gym.make(spec, **options)
+    except (gym.error.Error, ImportError, TypeError, ValueError, RuntimeError) as error:
+        unknown = isinstance(error, gym.error.UnregisteredEnv)
+        hint = " If a module registers it with Gymnasium, write --env module:Id" * unknown
+        raise UsageError(f"cannot make {args.env}: {error}{hint}") from error
+
+
+def first_reset(env: Any, name: str) -> tuple[Any, Any]:
+    """An observation and its info. The old gym's environments take no seed, and give no info."""
+    takes_seed = inspect.signature(getattr(env, "unwrapped", env).reset).parameters.keys()
+    result = isinstance(env, gym.Env) and takes_seed & {"seed", "kwargs"} and env.reset(seed=0)
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None)):
+        wanted = "a gymnasium.Env whose reset(seed=...) returns (observation, info)"
+        raise UsageError(f"{name} must be {wanted}. Is it written for the old gym?")
+    return result
+
+
+def action_mask(env: gym.Env, observation: Any, info: Any) -> Any:
+    """From a Dict observation, from `info`, or from sb3-contrib's method. None if there is none."""
+    for holder in observation, info:
+        if isinstance(holder, Mapping) and holder.get("action_mask") is not None:
+            return holder["action_mask"]
+    method = env.has_wrapper_attr("action_masks") and env.get_wrapper_attr("action_masks")
+    return method() if callable(method) else None
+
+
+class FlatEnv:
+    """One environment, whose observations are flat float32 and end with any mask."""
+
+    def __init__(self, env: gym.Env, space: gym.Space, spaces: Spaces, obeys_masks: bool) -> None:
+        self.env, self.space, self.spaces, self.obeys_masks = env, space, spaces, obeys_masks
+
+    def reset(self, seed: int | None) -> np.ndarray:
+        if seed is not None:  # Gymnasium leaves these unseeded, though environments sample them
+            self.env.observation_space.seed(seed)
+            self.env.action_space.seed(seed)
+        return self.flat(*self.env.reset(seed=seed))
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool]:
+        observation, reward, terminated, truncated, self.info = self.env.step(action)
+        flat = self.flat(observation, self.info, bool(terminated))
+        return flat, float(np.asarray(reward).item()), bool(terminated), bool(truncated)
+
+    def numbers_in_info(self) -> dict[str, float]:
+        numbers = {k: x for k, x in self.info.items() if isinstance(x, Real | np.bool_)}
+        return {str(key): float(x) for key, x in numbers.items() if math.isfinite(x)}
+
+    def flat(self, observation: Any, info: Any, terminated: bool = False) -> np.ndarray:
+        is_box = isinstance(self.space, Box)
+        flat = observation if is_box else gym.spaces.flatten(self.space, observation)
+        flat = np.asarray(flat, dtype=np.float32).reshape(-1)
+        if not self.spaces.mask:
+            if self.obeys_masks and info and info.get("action_mask") is not None:
+                raise RunError("reset gave no action_mask. Give one there, or --no-action-masks")
+            return flat
+        mask = None if terminated else action_mask(self.env, observation, info)
+        mask = np.zeros(self.spaces.mask) if mask is None else self.spaces.flat_mask(mask)
+        return np.concatenate([flat, mask], dtype=np.float32)
+
+    def close(self) -> None:
+        self.env.close()
+
+
+class GymBatch(Envs):
+    """`num_envs` copies of --env, or of `make_env()`, with Box actions."""
+
+    action_kinds: tuple[type, ...] = (Box,)
+
+    def __init__(
+        self, args: argparse.Namespace, num_envs: int, make_env: Any, training: bool = True
+    ) -> None:
+        make = make_env or functools.partial(gym_make, args)
+        self.num_envs, env = num_envs, make()
+        self.parallel = training and getattr(args, "parallel_envs", False)
+        with contextlib.ExitStack() as opened:  # a simulator may own a process, even if refused
+            opened.callback(env.close)
+            space, self.spaces = self.measure(env, args)
+            own_limit = env.spec.max_episode_steps if env.spec else None
+            self.limit = args.max_episode_steps or own_limit or (not training) * LONGEST_EPISODE
+            facts = space, self.spaces, getattr(args, "action_masks", False)
+
+            def open_copy(i: int) -> FlatEnv:
+                seed_everything(seed_for(args.seed, i))  # or all would draw the same numbers
+                return FlatEnv(make(), *facts)
+
+            if self.parallel:
+                opened.close()
+                jobs = [functools.partial(open_copy, i) for i in range(num_envs)]
+                self.envs: list[Any] = [Child(args.env, serve, job, fork=True) for job in jobs]
+                return
+            copies = [env, *(opened.enter_context(make()) for _ in range(num_envs - 1))]
+            if len({id(copy.unwrapped) for copy in copies}) < num_envs:
+                raise UsageError(f"{args.env} gave the same instance twice. Make a new one")
+            self.envs = [FlatEnv(copy, *facts) for copy in copies]
+            opened.pop_all()
+
+    def measure(self, env: gym.Env, args: argparse.Namespace) -> tuple[gym.Space, Spaces]:
+        """The part of the observation space that is flattened, and what the agent makes of it."""
+        first = first_reset(env, args.env)
+        own_name = env.spec.id if env.spec else type(env.unwrapped).__name__
+        self.name = own_name if args.env == MAKE_ENV else args.env
+        actions, space = env.action_space, flattenable(env.observation_space)
+        if not isinstance(actions, self.action_kinds):
+            raise UsageError(
+                f"{self.name} has {type(actions).__name__} actions. For Box use a3c_continuous.py "
+                "or rdpg.py, and for (Multi)Discrete ddqn_atari.py, a2c_atari.py or a3c_discrete.py"
+            )
+        if space is None:
+            raise UsageError(f"{self.name} has observations of no fixed size. Wrap it in a Box")
+        spaces = with_actions(actions)
+        if spaces.low is None and args.action_masks:
+            mask = action_mask(env, *first)
+            spaces = spaces._replace(mask=0 if mask is None else spaces.flat_mask(mask).size)
+        if spaces.mask and isinstance(space, Dict) and len(space) > 1:  # it moves to the end
+            space = Dict([(key, part) for key, part in space.items() if key != "action_mask"])
+        spaces = with_observations(spaces, space, args)
+        notes = [f"{self.name}: {gym.spaces.flatdim(space)} observed numbers, actions {actions}"]
+        notes += [f"an image of (H, W, C) {tuple(image)}" for image in spaces.images]
+        notes += [f"--env-kwargs {args.env_kwargs}"] * bool(args.env_kwargs)
+        notes += ["an action mask"] * bool(spaces.mask)
+        self.description = "; ".join(notes).replace("\n", "")  # a space may print on many lines
+        return space, spaces
+
+    def seen(self, observations: np.ndarray) -> np.ndarray:
+        if not np.isfinite(observations).all():
+            raise RunError(f"NaN or infinity in an observation of {self.name}")
+        return self.spaces.images_first(observations)
+
+    def call(self, i: int, method: str, *arguments: Any) -> Any:
+        """A method of one copy's FlatEnv, in whichever process that is."""
+        if self.parallel:
+            self.envs[i].send((method, *arguments))
+            return self.envs[i].receive()
+        return getattr(self.envs[i], method)(*arguments)
+
+    def reset(self, seed: int, stagger: bool = False) -> np.ndarray:
+        """`stagger` cuts the first episodes short, unscored, so they do not all end together."""
+        random.seed(seed_for(seed, "random"))  # some environments draw from these two generators
+        np.random.seed(seed_for(seed, "numpy"))
+        n, spread = self.num_envs, self.limit if stagger else 0
+        self.steps, self.score, self.length = 0, np.zeros(n), np.zeros(n, dtype=int)
+        self.cut_early = np.arange(n) * spread // n  # at this step; 0 for never
+        seeds = [seed_for(seed, "environment", i) for i in range(n)]
+        return self.seen(np.stack([self.call(i, "reset", seeds[i]) for i in range(n)]))
+
+    def send(self, action: np.ndarray) -> None:
+        """Take an agent's actions: (N,) from 0, or (N, A) in which -1 and 1 are a Box's bounds."""
+        if not np.isfinite(action).all():
+            raise Diverged(f"NaN or infinity in an action for {self.name}")
+        pairs = zip(self.envs, self.spaces.env_actions(action), strict=True)
+        if self.parallel:
+            for child, one in pairs:
+                child.send(("step", one))
+        else:
+            self.results = [env.step(one) for env, one in pairs]
+
+    def receive(self) -> Step:
+        results = [child.receive() for child in self.envs] if self.parallel else self.results
+        final, reward, terminal, truncated = map(np.array, zip(*results, strict=True))
+        if not np.isfinite(reward.astype(np.float32)).all():
+            raise RunError(f"NaN or infinity in a reward of {self.name}")
+        self.steps += 1
+        if self.limit:
+            truncated |= self.length + 1 >= self.limit
+        finished = terminal | truncated
+        restarted = finished | (self.cut_early == self.steps)  # a staggered cut is not scored
+        infos = {i: self.call(i, "numbers_in_info") for i in np.flatnonzero(finished).tolist()}
+        episodes = self.keep_score(reward, finished, ~terminal, infos)
+        observation = final.copy()
+        for i in np.flatnonzero(restarted).tolist():
+            observation[i] = self.call(i, "reset", None)
+            self.score[i] = self.length[i] = self.cut_early[i] = 0
+        if self.spaces.mask:  # where nothing is legal there is nothing to bootstrap from
+            terminal = terminal | ~self.spaces.has_legal_action(final)
+            if not self.spaces.has_legal_action(observation).all():
+                raise RunError(f"{self.name} has no legal action, though its episode goes on")
+        observation = self.seen(observation)
+        final = self.seen(final) if restarted.any() else observation
+        reward, truncated = reward.astype(np.float32), restarted & ~terminal
+        return Step(observation, reward, terminal, truncated, restarted, final, episodes)
+
+    def close(self) -> None:
         while self.envs:
-            self.envs.pop().env.close()
+            self.envs.pop().close()
 
 
 class DiscreteBatch(GymBatch):
     action_kinds = Discrete, MultiDiscrete, MultiBinary
+
+
+class WithoutVelocities(GymBatch):
+    """Gymnasium's control tasks with their velocities hidden, so that an agent needs a memory."""
+
+    def measure(self, env: gym.Env, args: argparse.Namespace) -> tuple[gym.Space, Spaces]:
+        velocities = {"Pendulum": 1, "MountainCarContinuous": 1, "InvertedPendulum": 2}
+        velocities |= {"Hopper": 6, "Walker2d": 9, "HalfCheetah": 9}  # how many, at the end
+        hidden = {name: slice(-n, None) for name, n in velocities.items()}
+        hidden["InvertedDoublePendulum"] = slice(5, 8)
+        space, spaces = super().measure(env, args)
+        if not (env.spec and env.spec.name in hidden):
+            raise UsageError(f"--hide-velocity knows only these tasks: {', '.join(hidden)}")
+        self.visible = np.delete(np.arange(spaces.observation[0]), hidden[env.spec.name])
+        self.description += "; velocities hidden"
+        return space, spaces._replace(observation=[len(self.visible)], parts=[])
+
+    def seen(self, observations: np.ndarray) -> np.ndarray:
+        return super().seen(observations[:, self.visible])

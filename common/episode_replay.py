@@ -1,13 +1,14 @@
-"""A replay memory of episodes, kept end to end in flat arrays and sampled as padded sequences."""
+"""RDPG's replay memory, from which stretches of episodes are drawn."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from common.envs import Step
 from common.spaces import Spaces
-from common.step import Step
+from common.utils import check_replay_fits
 
 
 class Sequences(NamedTuple):
@@ -19,6 +20,10 @@ class Sequences(NamedTuple):
     terminal: Tensor  # (T, B)
     mask: Tensor  # (T, B) the steps to learn from: neither context nor padding
 
+    def rescaled(self, normalizer: Any) -> Self:
+        """With the rewards in the normaliser's units. Those move, so the memory holds raw ones."""
+        return self._replace(rewards=normalizer.scaled(self.rewards, self.terminal))
+
 
 class EpisodeReplay:
     """A ring that holds the last `capacity` steps of one environment, the open episode included.
@@ -27,22 +32,17 @@ class EpisodeReplay:
     """
 
     def __init__(self, capacity: int, spaces: Spaces) -> None:
-        observation_size, action_size = spaces.observation[0], spaces.actions
+        shape = capacity, 2, spaces.observation[0]
+        observed = spaces.observation[0] * np.dtype(spaces.storage).itemsize
+        check_replay_fits(capacity * (2 * observed + 8 * spaces.actions + 29))
         self.capacity, self.added, self.open_episode = capacity, 0, 0
-        self.observations = np.zeros(
-            (capacity, 2, observation_size), spaces.storage
-        )  # before, after
-        self.actions = np.zeros((capacity, 2, action_size), np.float32)  # the previous, this one
+        self.observations = np.zeros(shape, spaces.storage)  # before, after
+        self.actions = np.zeros((capacity, 2, spaces.actions), np.float32)  # the previous, this one
         self.reward = np.zeros(capacity, np.float32)
         self.terminal = np.zeros(capacity, bool)
         self.episode = np.zeros(capacity, np.int64)
         self.spans = np.zeros((capacity, 2), np.int64)  # of each episode: first step, last step + 1
         self.open_start = 0
-
-    @staticmethod
-    def bytes_needed(capacity: int, spaces: Spaces) -> int:
-        observation = spaces.observation[0] * np.dtype(spaces.storage).itemsize
-        return capacity * (2 * observation + 8 * spaces.actions + 29)
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)

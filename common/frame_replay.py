@@ -1,15 +1,16 @@
-"""A replay memory that stores each frame once, and rebuilds Atari's stacks when sampled."""
+"""Double DQN's replay memory, which stores each frame once and rebuilds the stacks."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import cv2
 import numpy as np
 import torch
 from torch import Tensor
 
+from common.envs import Step
 from common.spaces import Spaces
-from common.step import Step
+from common.utils import check_replay_fits
 
 
 class Transitions(NamedTuple):
@@ -21,8 +22,13 @@ class Transitions(NamedTuple):
     steps: Tensor  # (B,) how many of the n were taken
     terminal: Tensor  # (B,) there is nothing to bootstrap from
     next_observation: Tensor  # likewise, `steps` later; meaningless where terminal
-    indices: Any = None  # (B,) where each is stored, as in `priorities`
-    probabilities: Any = None  # (B,) the chance that one draw gave it
+
+    def rescaled(self, normalizer: Any) -> Self:
+        """With the rewards in the normaliser's units. Those move, so the memory holds raw ones."""
+        rewards, steps, terminal = (x.cpu().numpy() for x in self[2:5])
+        left = steps[:, None] - np.arange(rewards.shape[1])  # (B, n) 1 at the last step taken
+        rewards = normalizer.scaled(rewards, terminal[:, None] & (left == 1)) * (left > 0)
+        return self._replace(rewards=torch.as_tensor(rewards, device=self.rewards.device))
 
 
 class FrameReplay:
@@ -35,6 +41,7 @@ class FrameReplay:
         shape, dtype = spaces.observation, spaces.storage
         self.stacked = len(shape) > 1
         self.stack, frame_shape = (int(shape[0]), shape[1:]) if self.stacked else (1, shape)
+        check_replay_fits(capacity * (math.prod(frame_shape) * np.dtype(dtype).itemsize + 11))
         self.num_envs, self.n_step = num_envs, n_step
         self.horizon = n_step  # the n of a sample, which a caller may lower
         self.usable_rows = math.ceil(capacity / num_envs)
@@ -48,16 +55,9 @@ class FrameReplay:
         self.reward = np.zeros(ring, dtype=np.float32)
         self.terminal = np.zeros(ring, dtype=bool)
         self.truncated = np.zeros(ring, dtype=bool)
-        self.priorities = np.zeros(self.rows * num_envs, dtype=np.float32)  # for a caller to set
-        self.new_priority = 1.0  # that of a transition as it is added
         self.final_frames: dict[tuple[int, int], np.ndarray] = {}  # of the truncated games
         self.next_depth = np.ones(num_envs, dtype=np.int8)
         self.last_step: Step | None = None
-
-    @staticmethod
-    def bytes_needed(capacity: int, spaces: Spaces) -> int:
-        frame = math.prod(spaces.observation[-2:]) * np.dtype(spaces.storage).itemsize
-        return capacity * (frame + 15)
 
     def __len__(self) -> int:
         """How many transitions can be sampled."""
@@ -76,44 +76,18 @@ class FrameReplay:
         self.frames[row], self.depth[row] = self.newest(observation), self.next_depth
         self.action[row], self.reward[row] = action, step.reward
         self.terminal[row], self.truncated[row] = step.terminal, step.truncated
-        self.priorities.reshape(self.rows, -1)[row] = self.new_priority
         self.next_depth = np.where(step.restarted, 1, np.minimum(self.next_depth + 1, self.stack))
         self.added, self.last_step = self.added + 1, step
 
-    def index_of(self, numbers: np.ndarray) -> np.ndarray:
-        """Where these transitions are stored. Number 0 is of the newest that can be sampled."""
+    def sample(self, batch_size: int, rng: np.random.Generator, device: Any = "cpu") -> Transitions:
+        return self.transitions(*self.places(rng.integers(len(self), size=batch_size)), device)
+
+    def places(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows and environments of these transitions, which count from 0 for the newest."""
         age, env = np.divmod(numbers, self.num_envs)
-        return (self.added - self.n_step - 1 - age) % self.rows * self.num_envs + env
+        return (self.added - self.n_step - 1 - age) % self.rows, env
 
-    def draw(self, count: int, rng: np.random.Generator, weights: np.ndarray) -> tuple[Any, Any]:
-        """Indices, and the probability of each. It takes one pass over the weights."""
-        age = (self.added - self.n_step - 1 - np.arange(self.rows)) % self.rows
-        whole = age < len(self) // self.num_envs  # the rows that can be sampled
-        weights = (weights.reshape(self.rows, -1) * whole[:, None]).ravel()
-        sums = weights.cumsum(dtype=float)
-        if not (0 < sums[-1] < math.inf and weights.min() >= 0):
-            raise ValueError("weights must be finite and at least 0, and not all 0")
-        indices = sums.searchsorted(rng.random(count) * sums[-1], side="right")
-        return indices, (weights[indices] / sums[-1]).astype(np.float32)
-
-    def sample(
-        self,
-        batch_size: int,
-        rng: np.random.Generator,
-        device: Any = "cpu",
-        scaled: Any = None,
-        weights: np.ndarray | None = None,
-    ) -> Transitions:
-        """`scaled(rewards, terminal)` is applied now and not when stored, since the scale moves.
-
-        Transitions are drawn uniformly, or in proportion to `weights`, such as `priorities`.
-        """
-        if weights is None:
-            indices = self.index_of(rng.integers(len(self), size=batch_size))
-            probabilities = np.full(batch_size, 1 / len(self), dtype=np.float32)
-        else:
-            indices, probabilities = self.draw(batch_size, rng, weights)
-        first, env = np.divmod(indices, self.num_envs)
+    def transitions(self, first: np.ndarray, env: np.ndarray, device: Any) -> Transitions:
         n = min(self.horizon, self.n_step)  # a longer window could cross the write position
         window = (first[:, None] + np.arange(n)) % self.rows, env[:, None]  # (B, n)
         ends = self.terminal[window] | self.truncated[window]
@@ -124,17 +98,13 @@ class FrameReplay:
         next_observation = self.stacks(last + 1, env, self.depth[last, env] + 1)
         for i in np.flatnonzero(self.truncated[last, env]):  # the next row is another game's
             self.newest(next_observation)[i] = self.final_frames[int(last[i]), int(env[i])]
-        rewards = self.reward[window]
-        rewards = scaled(rewards, self.terminal[window]) if scaled else rewards
         arrays = (
             self.stacks(first, env, self.depth[first, env]),
             self.action[first, env].astype(np.int64),
-            rewards * taken,
+            self.reward[window] * taken,
             steps,
             self.terminal[last, env],
             next_observation,
-            indices,
-            probabilities,
         )
         return Transitions(*(torch.as_tensor(array, device=device) for array in arrays))
 
@@ -150,8 +120,7 @@ class FrameReplay:
         return np.moveaxis(pixels.reshape(*planes.shape[1:], self.stack), -1, 1)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        rings = {k: x for k, x in vars(self).items() if isinstance(x, np.ndarray) and x.ndim > 1}
-        return rings | {"priorities": self.priorities.reshape(self.rows, -1)}
+        return {k: x for k, x in vars(self).items() if isinstance(x, np.ndarray) and x.ndim > 1}
 
     def state_dict(self) -> dict[str, Any]:
         """The filled rows. Play will start afresh, so the open episodes are truncated."""

@@ -10,11 +10,12 @@ import torch
 from fake_atari import Catch, Scripted
 
 from common import atari
-from common.harness import progress, run
+from common.logger import Logger
 
 pytest.register_assert_rewrite("helpers")
 import helpers  # noqa: E402
 
+DRAW = Logger.draw
 multiprocessing.set_forkserver_preload(
     ["pytest", "torch._dynamo", "matplotlib.figure", "scipy.signal", "gymnasium", "ale_py", "cv2"]
 )
@@ -22,6 +23,7 @@ multiprocessing.set_forkserver_preload(
 
 def start_workers_by(monkeypatch, method):
     context = multiprocessing.get_context(method)
+    monkeypatch.setattr(context, "set_forkserver_preload", lambda _: None)  # ours has more
     monkeypatch.setattr(torch.multiprocessing, "get_context", lambda _: context)
 
 
@@ -50,7 +52,7 @@ def quick_workers(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def no_curve(monkeypatch):
     """Drawing takes as long as a short run. The `trained` runs, and real processes, do draw."""
-    monkeypatch.setattr(run, "draw_curve", lambda *_: None)
+    monkeypatch.setattr(Logger, "draw", lambda *_: None)
 
 
 @pytest.fixture
@@ -72,7 +74,7 @@ def trained(tmp_path_factory):
         path = tmp_path_factory.mktemp(script) / "a run née ici"
         with pytest.MonkeyPatch.context() as monkeypatch:
             use_emulator(monkeypatch, Catch)
-            monkeypatch.setattr(run, "draw_curve", progress.draw_curve)
+            monkeypatch.setattr(Logger, "draw", DRAW)
             helpers.train(script, path, "--seed", 0, "--eval-every", 40, "--save-every", 40)
         return path
 

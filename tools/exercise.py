@@ -9,13 +9,12 @@ import ast
 import importlib.util
 import re
 import sys
-import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from tools.bundle import SCRIPTS, bare, find_script
-from tools.bundling.source import ROOT, Source
+from tools.bundle import SCRIPTS, find_script
+from tools.bundling.source import ROOT, Source, common_for
 from tools.exercises.questions import EXERCISES, answers, functions_in, tests_of
 
 DEMONSTRATIONS = {  # flags under which the finished file learns, and what it then prints
@@ -30,9 +29,10 @@ PAGE = """\
 
 `{script}.py` is a whole agent, but for {count} functions that raise `NotImplementedError`. Write
 them. Each one's docstring says what it takes and gives, and the top of the file has the paper.
+`common/` is plumbing, which you need not read.
 
 ```sh
-pip install pytest {packages}
+pip install pytest -r requirements.txt
 pytest -x
 ```
 
@@ -104,18 +104,16 @@ def blanked(text: str, names: Sequence[str]) -> str:
     return "".join(lines)
 
 
-def page(script: str, code: str) -> str:
+def page(script: str) -> str:
     """The equations are the rows of the algorithm's own page that name a blank function."""
     manual, names = read(ROOT / "docs" / f"{script}.md"), EXERCISES[script]
     table = re.findall(r"(?s)\| equation \|.*?\n\n", manual)[0].splitlines()
     rows = [row for row in table[2:] if set(re.findall(r"`(\w+)`", row)) & set(names)]
-    header = re.findall(r"(?s)\A# /// script\n(.*?)# ///\n", code)[0].replace("# ", "")
     flags, rise = DEMONSTRATIONS[script]
     return PAGE.format(
         title=manual.splitlines()[0].removeprefix("# "),
         script=script,
         count=len(names),
-        packages=" ".join(f'"{package}"' for package in tomllib.loads(header)["dependencies"]),
         equations="\n".join([*table[:2], *rows]),
         order="\n".join(f"{i}. `{name}`" for i, name in enumerate(names, 1)),
         command=f"python {script}.py {flags}",
@@ -133,17 +131,18 @@ def exercise(path: Path, solved: bool) -> dict[str, str]:
         raise ValueError(f"{path} lacks {', '.join(missing)}, which the exercise asks for")
     if not importlib.util.find_spec("pytest"):
         raise ValueError("writing an exercise needs an extra: pip install pytest")
-    file = f"{script}.py"
-    code = bare(source, file)
+    file, code = f"{script}.py", re.sub(r"\n\nAs one file: .*", "", source.text)
     files = {
         file: code,
         f"test_{file}": tests_of(script),
         "conftest.py": read(ROOT / "tools" / "exercises" / "student_conftest.py"),
         "pytest.ini": f"[pytest]\ntestpaths = test_{file}\naddopts = --tb=short\n",
-        "README.md": page(script, code),
+        "README.md": page(script),
+        "requirements.txt": read(ROOT / "requirements.txt"),
+        "LICENSE": read(ROOT / "LICENSE"),
     }
-    stock = bare(Source(ROOT / file), file)
-    files["answers.json"] = answers(script, stock, code, files["conftest.py"])
+    files |= {f"common/{module.name}": read(module) for module in common_for(path).glob("*.py")}
+    files["answers.json"] = answers(script, read(ROOT / file), code, files["conftest.py"])
     return files if solved else files | {file: blanked(code, EXERCISES[script])}
 
 
@@ -166,7 +165,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
             raise ValueError(f"{args.out} exists and may hold someone's work. Name a new folder")
         files = exercise(path, args.solved)
-        args.out.mkdir(parents=True, exist_ok=True)
+        (args.out / "common").mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
             with (args.out / name).open("x", encoding="utf-8", newline="\n") as file:
                 file.write(text)

@@ -16,25 +16,28 @@ import math
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import filelock
 from tqdm import tqdm
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
-from common.errors import UsageError  # noqa: E402
-from common.flags import count, positive_count  # noqa: E402
-from common.harness.checkpoint import write_atomically  # noqa: E402
-from common.harness.exits import exit_code, say  # noqa: E402
-from common.harness.folder import checkpoint_to_resume  # noqa: E402
-from common.harness.signals import IN_A_SWEEP, StopFlag  # noqa: E402
-from common.machine import cpu_count  # noqa: E402
+from common.checkpoint import replacing  # noqa: E402
+from common.cli import with_exit_code  # noqa: E402
+from common.flags import count, size  # noqa: E402
+from common.migrate import FORMAT  # noqa: E402
+from common.signals import StopFlag  # noqa: E402
+from common.utils import RunError, UsageError, cpu_count, say  # noqa: E402
 from tools import plot  # noqa: E402
-from tools.plotting.logs import SCORE_FILE  # noqa: E402
-from tools.sweeping.plan import Job, code_of, plan, scripts_and_flags, values_of  # noqa: E402
+from tools.loading.scripts import code_digest  # noqa: E402
+from tools.plotting.logs import CODE_FILE, SCORE_FILE  # noqa: E402
+from tools.sweeping.plan import Job, plan, scripts_and_flags, values_of  # noqa: E402
 
+LAUNCHER = ROOT / "tools" / "sweeping" / "launch.py"
 PLAYED = ".played.json"  # what an evaluation prints, until it has ended well
 SECONDS_BETWEEN_LINES = 20  # of progress, where there is no terminal for a bar
 
@@ -52,7 +55,7 @@ def cores_granted(share: int) -> Iterator[None]:
 
 
 def is_finished(job: Job) -> bool:
-    saved, settings = checkpoint_to_resume(job.folder, job.settings), job.settings
+    saved, settings = job.saved(), job.settings
     on_target = (
         saved.get("on_target") and saved["config"]["target_return"] == settings.target_return
     )
@@ -69,16 +72,26 @@ def steps_of(job: Job) -> int:
 
 def is_scored(job: Job) -> bool:
     """Whether its final evaluation is of the run as it now stands."""
-    saved = checkpoint_to_resume(job.folder, job.settings)
+    saved = job.saved()
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         return bool(json.loads((job.folder / SCORE_FILE).read_bytes())["step"] == saved["step"])
     return False
 
 
-def launch(job: Job, evaluates: bool) -> subprocess.Popen[bytes]:
+def write_json(path: Path, contents: dict[str, object]) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(contents))
+
+
+def launch(job: Job, evaluates: bool, lock: str) -> subprocess.Popen[bytes]:
+    """The run saves and stops as soon as `lock` is free."""
+    if code_digest(job.script) != job.code:
+        raise UsageError(f"{job.script} or common/ was edited. Undo that to go on")
     job.folder.mkdir(parents=True, exist_ok=True)
+    if not job.saved():
+        write_json(job.folder / CODE_FILE, {"code": job.code, "format": FORMAT})
     search = filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])  # a copy needs common/ too
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search), IN_A_SWEEP: "1"}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search)}
     flags, settings = job.flags, job.settings
     if evaluates:  # on episodes that neither trained the agent nor chose it
         flags = ["--eval", str(job.folder), "--eval-episodes", str(settings.eval_episodes)]
@@ -88,18 +101,19 @@ def launch(job: Job, evaluates: bool) -> subprocess.Popen[bytes]:
         (job.folder / "output.txt").open("ab") as log,
         printed.open("wb" if evaluates else "ab") as out,
     ):
-        command = [sys.executable, str(job.script), *flags]
+        command = [sys.executable, str(LAUNCHER), lock, str(job.script), *flags]
         return subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=out, stderr=log, env=environment
+            command, stdin=subprocess.DEVNULL, stdout=out, stderr=log, env=environment
         )
 
 
 def keep_score(job: Job) -> None:
     """What the evaluation printed, with how far the run had got."""
-    saved = checkpoint_to_resume(job.folder, job.settings)
-    *_, printed = (job.folder / PLAYED).read_text("utf-8", "replace").splitlines()
+    saved = job.saved()
+    lines = (job.folder / PLAYED).read_text("utf-8", "replace").splitlines()
+    *_, printed = (line for line in lines if line.startswith('{"env"'))  # a simulator may print too
     stamp = {"step": saved.get("step", 0), "training_episodes": saved.get("episodes", 0)}
-    write_atomically(job.folder / SCORE_FILE, json.dumps(json.loads(printed) | stamp).encode())
+    write_json(job.folder / SCORE_FILE, json.loads(printed) | stamp)
     (job.folder / PLAYED).unlink()
 
 
@@ -108,18 +122,18 @@ def run_all(jobs: list[Job], at_once: int) -> list[Job]:
     stages = [(job, is_finished(job)) for job in jobs]  # and whether it is only to be evaluated
     waiting, failed = [(job, done) for job, done in stages if not (done and is_scored(job))], []
     say(f"{len(jobs)} runs, {len(jobs) - len(waiting)} of them finished; {at_once} at a time")
-    codes = {path: code_of(path) for path in {job.script for job in jobs}}
     running: dict[subprocess.Popen[bytes], tuple[Job, bool]] = {}
     total, stop, told = sum(job.settings.total_steps for job in jobs), StopFlag(), time.monotonic()
     bar = tqdm(total=total, unit=" steps", unit_scale=True, disable=None, dynamic_ncols=True)
-    with bar, stop.catching_signals():
+    stop.may_break_in = False  # a run may need long to save
+    with bar, tempfile.TemporaryDirectory() as scratch, stop.catching_signals():
+        lock = filelock.FileLock(Path(scratch, "sweep.lock"))
+        lock.acquire()
         try:
             while (waiting or running) and not stop.signal:
                 while waiting and len(running) < at_once:
                     job, evaluates = waiting.pop(0)
-                    if code_of(job.script) != codes[job.script]:
-                        raise UsageError(f"{job.script} or common/ was edited. Undo that to go on")
-                    running[launch(job, evaluates)] = job, evaluates
+                    running[launch(job, evaluates, lock.lock_file)] = job, evaluates
                     say(f"{'evaluating' if evaluates else 'started'} {job.folder}")
                 time.sleep(0.25)
                 for process in [p for p in running if p.poll() is not None and not stop.signal]:
@@ -136,8 +150,7 @@ def run_all(jobs: list[Job], at_once: int) -> list[Job]:
                     say(f"{steps:,} of {total:,} steps")
                     told = time.monotonic()
         finally:
-            for process in running if sys.platform != "win32" else []:  # there it would kill
-                process.terminate()
+            lock.release()
             for process in running:
                 process.wait()
         if stop.signal:
@@ -145,7 +158,7 @@ def run_all(jobs: list[Job], at_once: int) -> list[Job]:
     return failed
 
 
-def sweep(args: argparse.Namespace) -> int:
+def sweep(args: argparse.Namespace) -> None:
     (names, _), cores = scripts_and_flags(args.command), cpu_count()
     runs = len(names) * len(set(args.seeds)) * math.prod(len(values_of(vary)) for vary in args.vary)
     share = max(cores // min(args.jobs or cores, runs), 1)
@@ -165,7 +178,8 @@ def sweep(args: argparse.Namespace) -> int:
     for job in failed:
         lines = (job.folder / "output.txt").read_text("utf-8", "replace").splitlines()
         say(f"failed: {job.folder}, whose output.txt ends: {''.join(lines[-1:])}")
-    return int(bool(failed))
+    if failed:
+        raise RunError(f"{len(failed)} of {len(jobs)} runs failed")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -178,19 +192,17 @@ def make_parser() -> argparse.ArgumentParser:
     add("--seeds", type=count, nargs="+", default=[1, 2, 3], metavar="N", help="default: 1 2 3")
     add("--vary", action="append", default=[], metavar="FLAG=A,B", help="on,off for a switch")
     add("--out", type=Path, required=True, metavar="DIR", help="for the run folders and the plot")
-    add("--jobs", type=positive_count, metavar="N", help="runs at once; default: all that fit")
+    add("--jobs", type=size, metavar="N", help="runs at once; default: all that fit")
     add("command", nargs="+", metavar="SCRIPT", help="after --, the scripts and their flags")
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    args = make_parser().parse_args(argv)
+@with_exit_code
+def main(argv: Sequence[str] | None = None) -> None:
     try:
-        return sweep(args)
+        sweep(make_parser().parse_args(argv))
     except ValueError as error:  # a bundle has a UsageError of its own
-        return exit_code(UsageError(error))
-    except BaseException as error:
-        return exit_code(error)
+        raise UsageError(error) from error
 
 
 if __name__ == "__main__":

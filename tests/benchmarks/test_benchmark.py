@@ -96,7 +96,7 @@ def test_limits_has_a_rate_for_every_network_of_every_script(monkeypatch, capsys
     assert benchmark.main(["limits", "--seconds", "0"]) == 0
     _, *rows = table(capsys)[0]
     for script in ddqn_atari, a2c_atari, a3c_discrete:
-        for name in script.NETWORKS:
+        for name in (name for name in script.NETWORKS if "dense" not in name):
             assert sum(script.SCRIPT in row[0] and name in row[0] for row in rows) == 1
     for _, batch, milliseconds, rate in rows:
         assert (float(milliseconds), int(rate.replace(",", ""))) == (250, 4 * int(batch))

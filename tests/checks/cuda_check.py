@@ -10,7 +10,7 @@ import torch
 from helpers import ATARI, ROOT, load, main, scores, tensors, train
 from torch.nn.modules.module import register_module_forward_hook
 
-from common.machine import cuda_problem
+from common import checkpoint
 
 ON_A_GPU = [*ATARI, "rdpg"]
 DISCRETE_RUNS = [
@@ -26,14 +26,21 @@ every_run = pytest.mark.parametrize(("script", "flags"), RUNS)
 
 @pytest.fixture(autouse=True)
 def gpu():
-    if problem := cuda_problem():
-        pytest.exit(f"this check needs a GPU, and {problem}")
+    if not torch.cuda.is_available():
+        pytest.exit("this check needs a GPU, and torch finds none")
 
 
 @pytest.fixture
-def devices():
-    """Where dense layers have run since it was last cleared."""
+def devices(monkeypatch):
+    """Where dense layers have run since it was last cleared. A probe is always on the CPU."""
     seen = set()
+
+    def probe(*args, real=checkpoint.probe):
+        before, outputs = set(seen), real(*args)
+        seen.intersection_update(before)
+        return outputs
+
+    monkeypatch.setattr(checkpoint, "probe", probe)
 
     def note(module, _, output):
         if isinstance(module, torch.nn.Linear):
@@ -69,7 +76,7 @@ def distance(first, second):
 def test_a_gpu_makes_the_updates_that_a_cpu_makes(script, flags, catch, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     rates = ["--critic-lr", 1e-30, "--actor-lr", 1e-30] if script == "rdpg" else ["--lr", 1e-30]
-    flags = [*flags.split(), "--total-steps", 40]
+    flags = [*flags.split(), "--total-steps", 40, *["--no-bfloat16"] * (script in ATARI)]
     start = train(script, "start", *flags, *rates, "--device", "cpu")
     cpu = train(script, "cpu", *flags, "--device", "cpu")
     gpu = train(script, "gpu", *flags, "--device", "cuda")

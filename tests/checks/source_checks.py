@@ -96,8 +96,7 @@ def test_each_listed_mistake_can_still_be_put_in():
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_both_bundles_pass_ruff(script):
-    assert bundle.main([script, "--bare", "-o", "bare.py"]) == 0
+def test_a_bundle_passes_ruff(script):
     assert bundle.main([script, "-o", "full.py"]) == 0
     settings = "--config", ROOT / "pyproject.toml"
     for command in ["check"], ["format", "--check"]:

@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
 FOLDERS = dict.fromkeys(
-    ["atari", "episode_replay", "frame_replay", "returns", "shared_adam"], "core"
+    ["atari", "episode_replay", "frame_replay", "returns", "shared_adam"], "parts"
 )
-FOLDERS["interface"] = "harness"
+FOLDERS["interface"] = "running"
 
 
 class Trap(NamedTuple):
@@ -110,7 +110,7 @@ TRAPS = {
              "    optimizer.zero_grad()\n", "",
              "assert [[0.0, 0.75]"),
         Trap("epsilon's decay counts from step 0, not from the end of the warm-up", "ddqn::default_epsilon_schedule",
-             "np.cumsum([warmup, ", "np.cumsum([0, ",
+             "initial, step - warmup", "initial, step",
              "assert 0.955"),
         Trap("the bootstrap is discounted by n steps even where fewer were taken", "ddqn::n_step_returns_discount_by_the_steps_really_taken",
              "0.0, gamma**steps)", "0.0, gamma ** rewards.shape[1])",
@@ -140,7 +140,7 @@ TRAPS = {
              "momentum=args.momentum", "weight_decay=1e-12, momentum=args.momentum",
              "table.q.isfinite()"),
         Trap("unclipped rewards", "ddqn::learning_sees_clipped_rewards_and_the_log_sees_raw_ones",
-             "device, online.normalizer.scaled)", "device)",
+             "batch.rescaled(online.normalizer)", "batch",
              "batch.rewards"),
         Trap("evaluation draws from training's stream", "interface::a_seed_repeats_with_evaluation_on_or_off_from_a_notebook",
              "rng, device = np.random.default_rng(seed),", "rng = Policy.rng = np.random.default_rng(seed)\n    Policy.__init__ = lambda self, network, spaces, _: vars(self).update(network=network, spaces=spaces, deterministic=False)\n    _, device = None,",
@@ -222,7 +222,7 @@ TRAPS = {
              " + self.min_variance", "",
              "weight.grad.isfinite()"),
         Trap("rewards are always clipped", "a3c::only_the_classic_preset_clips_rewards",
-             "if args.clip_rewards else", "if True else",
+             "if args.clip_rewards:", "if True:",
              "rewards == reward"),
         Trap("each worker keeps its own statistics", "a3c::normalisers_are_shared_saved_and_frozen_in_evaluation",
              "shared.normalizer.update", "local.normalizer.update",
@@ -316,7 +316,7 @@ TRAPS = {
              "cut & ~terminal", "cut & False",
              "step.truncated[0]"),
         Trap("the id's frameskip", "atari::every_spelling_steps_four_frames",
-             "frameskip=FRAMES_PER_STEP", 'frameskip=1 if "NoFrameskip" in env_id else 4',
+             "frameskip=FRAMES_PER_STEP", 'frameskip=1 if "NoFrameskip" in args.env else 4',
              "episode_frame_number"),
         Trap("seed + i", "atari::neighbouring_seeds_share_no_games",
              'seed_for(seed, "game", i)', "seed + i",
@@ -339,7 +339,7 @@ TRAPS = {
              "(*ring, *frame_shape)", "(*ring, *shape)",
              "< 7100"),
     ],
-    "common/returns.py": [
+    "common/normalize.py": [
         Trap("a constant is taken off each reward, which changes the best policy", "returns::every_way_of_playing_loses_the_same_offset_however_soon_it_ends",
              "1 - self.gamma * ~terminal", "1 - self.gamma + 0 * terminal",
              "assert found =="),
@@ -363,20 +363,20 @@ TRAPS = {
              "grad.stride() == weight.stride()", "True",
              "allclose(ours, theirs"),
     ],
-    "common/harness/workers.py": [
+    "common/workers.py": [
         Trap("fork", "a3c::workers_are_spawned_with_one_thread",
-             'get_context("spawn")', 'get_context("fork")',
-             "RunError: worker 0: AssertionError: not spawned"),
+             'else "spawn"', 'else "fork"',
+             "RunError: in a worker: AssertionError: not spawned"),
         Trap("many threads in a worker", "a3c::workers_are_spawned_with_one_thread",
-             "tune_process(threads=1)", "torch.set_num_threads(2)",
-             "RunError: worker 0: AssertionError: many threads"),
+             "use_threads(1)", "torch.set_num_threads(2)",
+             "RunError: in a worker: AssertionError: many threads"),
     ],
     "common/spaces.py": [
         Trap("bounds taken as symmetric", "rdpg::plus_and_minus_one_are_the_bounds",
              "np.where(bounded, low, -1)", "np.where(bounded, -high, -1)",
              "env_actions(actions"),
     ],
-    "common/actions.py": [
+    "common/encoder.py": [
         Trap("the target's maximum takes in illegal actions", "actions::the_target_ranges_over_the_next_states_legal_actions",
              "scores.masked_fill(illegal, ILLEGAL)", "scores",
              "at assert loss =="),
@@ -390,18 +390,18 @@ TRAPS = {
              "scores.numpy() + rng.random(scores.shape)", "rng.random(scores.shape)",
              "at assert counts"),
         Trap("the head and the environment number the combinations differently", "actions::a_combination_scores_the_sum_of_the_values_that_the_environment_gets",
-             "np.arange(spaces.actions), spaces.dials)", 'np.arange(spaces.actions), spaces.dials, order="F")',
+             "np.arange(spaces.actions), spaces.nvec)", 'np.arange(spaces.actions), spaces.nvec, order="F")',
              "at assert ActionScores"),
     ],
     "common/envs.py": [
         Trap("a new episode starts with the old one's mask", "actions::each_observation_carries_its_own_mask_across_a_restart",
-             "            observation, final = self.playable(", "            observation[:, 2:] = final[:, 2:]\n            observation, final = self.playable(",
+             "        observation = self.seen(observation)\n", "        observation[:, 2:] = final[:, 2:]\n",
              "a stale mask"),
         Trap("a state with no legal action is bootstrapped from", "actions::no_legal_action_is_terminal_at_an_episodes_end_and_otherwise_an_error",
-             "terminal | (restarted & ~has_legal_action(final, self.spaces))", "terminal",
+             "terminal | ~self.spaces.has_legal_action(final)", "terminal",
              "at assert step.terminal"),
         Trap("the cap counts rollouts", "a3c::the_episode_cap_counts_steps",
-             "self.scoreboard.length + 1 >= self.limit", "self.scoreboard.length // 4 >= self.limit",
+             "self.length + 1 >= self.limit", "self.length // 4 >= self.limit",
              "== {(6, 6, True)}"),
     ],
 }  # fmt: skip
@@ -423,7 +423,9 @@ class FirstFailure:
         if call.when == "call" and call.excinfo:
             in_test = [entry for entry in call.excinfo.traceback if entry.path == item.path]
             line = " ".join(str(in_test[-1].statement).split())
-            message = " ".join(str(call.excinfo.value).split("\n")[0].split())
+            lines = str(call.excinfo.value).strip().split("\n")
+            from_a_worker = lines[0] == "in a worker:"  # then its traceback follows
+            message = " ".join(" ".join([lines[0], *lines[-1:] * from_a_worker]).split())
             self.file.write_text(f"{call.excinfo.typename}: {message} | at {line}", "utf-8")
 
 

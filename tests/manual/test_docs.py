@@ -46,10 +46,7 @@ def test_every_command_parses(command, monkeypatch):
     if program == "python":
         program, *argv = argv
         if program == "mine.py":
-            namespace = {"__name__": "mine"}
-            exec(bundle.bare(bundle.Source(ROOT / "ddqn_atari.py"), program), namespace)
-            assert namespace["parse_args"](argv)
-            return
+            program = "ddqn_atari.py"
         assert (ROOT / program).is_file()
     assert all(
         (ROOT / word).is_file() for word in argv if re.match("pretrained/|tools/.*batch", word)
@@ -74,7 +71,7 @@ def test_every_command_parses(command, monkeypatch):
     elif program == "patch":
         assert all((ROOT / word).is_file() for word in argv[2:])
     else:
-        assert program in ("bash", "cd", "pytest", "jupyter")
+        assert program in ("bash", "cd", "cp", "pytest", "jupyter")
 
 
 def example_file(using):
@@ -82,9 +79,8 @@ def example_file(using):
     return "example.py"
 
 
-@pytest.mark.parametrize("kind", [["--bare"], []], ids=["bare", "full"])
-def test_the_example_of_a_loop_of_ones_own_stops_early_and_logs(kind):
-    assert bundle.main(["a3c_discrete", *kind, "-o", "a3c_discrete.py"]) == 0
+def test_the_example_of_a_loop_of_ones_own_stops_early_and_logs():
+    assert bundle.main(["a3c_discrete", "-o", "a3c_discrete.py"]) == 0
     python(example_file(".learn("))
     steps, returns = column("returns.csv", "step"), column("returns.csv", "return")
     assert steps == sorted(steps) and steps[-1] < 50_000

@@ -133,7 +133,7 @@ def test_saving_and_printing_can_count_updates(catch):
         "update-6.pt",
     ]
     assert load("run", "update-3.pt")["step"] == 36
-    assert column("run/progress.csv", "update") == [2, 4, 6]
+    assert column("run/progress.csv", "step") == [24, 48, 72]
 
 
 def test_the_real_loop_learns_catch(catch, capsys):

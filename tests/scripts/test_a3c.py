@@ -3,6 +3,7 @@
 import itertools
 import math
 import multiprocessing
+import os
 
 import numpy as np
 import pytest
@@ -14,8 +15,8 @@ from toy_envs import Counter, Toy
 
 import a3c_continuous as continuous
 import a3c_discrete as discrete
-from common.harness.policy import play_episodes
-from common.normalizer import RunningMoments
+from common.evaluate import play_episodes
+from common.normalize import RunningMoments
 from common.shared_adam import Adams, SharedAdam
 from common.spaces import Spaces
 
@@ -39,7 +40,8 @@ def rollout_of(script, network, steps, **kwargs):
 
 def network_for(script, *flags, observation=(1,)):
     spaces = Spaces(list(observation), 3 if script is discrete else 2)
-    args = script.parse_args(flags)
+    off_atari = ["--env", "mine", "--preset", "classic"] * (script is discrete and not spaces.atari)
+    args = script.parse_args([*off_atari, *flags])
     args.normalize = False
     return script.ActorCritic(spaces, args)
 
@@ -179,7 +181,7 @@ def test_a_worker_copies_the_shared_weights_before_each_rollout(script):
 
 
 def watched_toy():
-    if multiprocessing.current_process().name.startswith("worker"):
+    if os.getpid() != int(os.environ["TRAINER"]):
         assert torch.get_num_threads() == 1, "many threads"
         assert type(multiprocessing.current_process()).__name__ == "SpawnProcess", "not spawned"
     return Toy()
@@ -188,6 +190,7 @@ def watched_toy():
 @pytest.mark.spawn
 def test_workers_are_spawned_with_one_thread(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setenv("TRAINER", str(os.getpid()))
     folder = continuous.train(continuous.parse_args(tiny("a3c_continuous")), watched_toy)
     assert load(folder)["step"] == 96
 

@@ -1,4 +1,4 @@
-"""Illegal actions are never taken, and several dials are learned as one action."""
+"""Illegal actions are never taken, and a MultiDiscrete's parts are learned as one action."""
 
 import importlib
 import itertools
@@ -16,20 +16,20 @@ from helpers import DISCRETE, column, load, main, scores, settings, tiny, train
 import a2c_atari
 import ddqn_atari
 from benchmarks.tasks import Dials
-from common.actions import ActionScores
+from common.encoder import ActionScores
 from common.envs import DiscreteBatch
-from common.errors import RunError, UsageError
 from common.frame_replay import Transitions
 from common.spaces import Spaces
+from common.utils import RunError, UsageError
 
 discrete_scripts = pytest.mark.parametrize("script", DISCRETE)
 KINDS = [
     {"where": "info"},
     {"where": "method"},
     {"where": "dict"},
-    {"where": "dict", "actions": "dials"},
-    {"actions": "dials", "form": "tuple"},
-    {"actions": "dials", "form": "joint"},
+    {"where": "dict", "actions": "multidiscrete"},
+    {"actions": "multidiscrete", "form": "tuple"},
+    {"actions": "multidiscrete", "form": "joint"},
     {"actions": "grid"},
     {"actions": "switches"},
     {"actions": "switches", "form": "gymnasium"},
@@ -57,7 +57,7 @@ def play(act, kind, steps=30):
 @every_kind
 def test_no_illegal_action_in_training_evaluation_or_a_program(script, kind, capsys):
     train(script, "run", *picky(**kind), "--eval-every", 48)
-    assert "an action mask was found" in capsys.readouterr().err.splitlines()[0]
+    assert "an action mask" in capsys.readouterr().err.splitlines()[0]
     assert scores(script, "run", capsys, *picky(**kind))["episodes"] == 10
     play(importlib.import_module(script).load_policy("run").act, kind)
 
@@ -89,8 +89,8 @@ def test_onnx_takes_the_mask_and_plays_as_the_deterministic_policy(script, kind)
 
 
 def test_exploration_is_uniform_over_the_legal_combinations():
-    layer = ActionScores(Spaces([6], 6, dials=[2, 3], mask=5))
-    seen = np.float32([[9, 1, 1, 1, 0, 1]] * 4000)  # the second dial may not be at 1
+    layer = ActionScores(Spaces([6], 6, nvec=[2, 3], mask=5))
+    seen = np.float32([[9, 1, 1, 1, 0, 1]] * 4000)  # the second part may not be at 1
     counts = np.bincount(layer.random(seen, np.random.default_rng(0)), minlength=6)
     assert counts / 4000 == pytest.approx([0.25, 0, 0.25] * 2, abs=0.03)
     assert counts[1] == counts[4] == 0, "an illegal action"
@@ -135,7 +135,7 @@ def test_no_legal_action_is_terminal_at_an_episodes_end_and_otherwise_an_error()
     batch.reset(0)
     step = batch.step(np.zeros(2, int))
     assert step.terminal.all() and not step.truncated.any()
-    batch = batch_of(lambda: Picky(actions="dials", dead_end=1))
+    batch = batch_of(lambda: Picky(actions="multidiscrete", dead_end=1))
     action = ActionScores(batch.spaces).random(batch.reset(0), np.random.default_rng(0))
     with pytest.raises(RunError, match="no legal action"):
         batch.step(action)
@@ -151,10 +151,10 @@ def test_a_mask_that_the_first_reset_lacked_is_named_and_can_be_ignored(capsys):
 @pytest.mark.parametrize(
     ("actions", "mask", "words"),
     [
-        ("discrete", [1, 1], "2 entries, not 5"),
-        ("discrete", [0, -np.inf, 0, 0, 0], "1 for legal"),
-        ("discrete", [], "0 entries"),
-        ("switches", [1, 1, 0], "3 entries, not 6 or 8"),
+        ("discrete", [1, 1], "needs 5 entries"),
+        ("discrete", [0, -np.inf, 0, 0, 0], "0 or 1"),
+        ("discrete", [], "needs 5 entries"),
+        ("switches", [1, 1, 0], "needs 6 entries"),
     ],
 )
 def test_a_mask_that_does_not_fit_is_refused(actions, mask, words):
@@ -168,7 +168,7 @@ def test_a_policy_asks_for_the_mask_that_it_learned_with():
     train("a2c_atari", "run", *picky())
     policy, seen = a2c_atari.load_policy("run"), np.zeros(2)
     assert policy.act(seen, [0, 0, 0, 1, 0]) == 1
-    for mask, words in (None, "trained with a mask"), ([0] * 5, "no legal"), ([1], "does not fit"):
+    for mask, words in (None, "takes an action_mask"), ([0] * 5, "no legal"), ([1], "needs 5"):
         with pytest.raises(ValueError, match=words):
             policy.act(seen, mask)
 
@@ -180,14 +180,8 @@ def test_a_masked_agent_of_an_edited_network_is_still_told_apart(monkeypatch):
         ddqn_atari.load_policy("run")
 
 
-def test_init_from_measures_another_masked_task_by_legal_play():
-    train("ddqn_atari", "first", *picky())
-    flags = "--init-from", "first/latest.pt", *picky(where="method")
-    assert train("ddqn_atari", "second", *flags)["step"] == 96
-
-
 def test_a_combination_scores_the_sum_of_the_values_that_the_environment_gets():
-    spaces = batch_of(lambda: Picky("nowhere", "dials")).spaces
+    spaces = batch_of(lambda: Picky("nowhere", "multidiscrete")).spaces
     parts = torch.tensor([[100.0, 200, 1, 2, 3, 4]])
     actions = spaces.env_actions(np.arange(8)).tolist()
     assert sorted(actions) == [list(x) for x in itertools.product([10, 11], [-1, 0, 1, 2])]
@@ -199,7 +193,7 @@ def test_a_combination_scores_the_sum_of_the_values_that_the_environment_gets():
 def test_too_many_combinations_are_refused(space):
     env = Dials()
     env.action_space = space
-    with pytest.raises(UsageError, match="combinations, and the most is 16,384"):
+    with pytest.raises(UsageError, match="over 16,384 combinations"):
         batch_of(lambda: env, copies=1)
 
 
@@ -231,9 +225,9 @@ def test_deterministic_evaluation_takes_the_best_action_every_time(script, capsy
 def test_a_mask_need_not_work_once_the_episode_is_over():
     class Timetable(Picky):
         def step(self, action):
-            *result, _, info = super().step(action)
+            observation, reward, _, _, info = super().step(action)
             self.legal = None
-            return *result, True, info
+            return observation, reward, True, False, info
 
     batch = batch_of(lambda: Timetable("method"))
     batch.reset(0)

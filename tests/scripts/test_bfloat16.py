@@ -9,7 +9,7 @@ import torch
 from helpers import SCRIPTS, load, same, scores, train
 from torch import nn
 
-from common import precision
+from common.encoder import use_bfloat16
 
 each = pytest.mark.parametrize("script", SCRIPTS[:3])
 FAST = "--env", "Pong", "--preset", "fast"
@@ -27,7 +27,7 @@ def test_it_rounds_only_a_batch_on_a_processor_that_has_it(native, batch, expect
     on_a_machine(monkeypatch, native)
     encoder = nn.Sequential(nn.Linear(1, 1, bias=False))
     nn.init.ones_(encoder[0].weight)
-    precision.use_bfloat16(encoder)
+    use_bfloat16(encoder)
     output = encoder(torch.full((batch, 1), 1 + 2**-10))
     assert (output[0].item(), output.dtype) == (expected, torch.float32)
 
@@ -36,7 +36,7 @@ def test_it_rounds_only_a_batch_on_a_processor_that_has_it(native, batch, expect
 def test_a_copy_such_as_a_target_network_uses_its_own_weights(duplicate, monkeypatch):
     on_a_machine(monkeypatch, native=True)
     encoder = nn.Linear(1, 1, bias=False)
-    precision.use_bfloat16(encoder)
+    use_bfloat16(encoder)
     other = duplicate(encoder)
     nn.init.constant_(other.weight, 3 + 2**-10)
     assert other(torch.ones(2, 1)).tolist() == [[3], [3]]

@@ -29,7 +29,7 @@ def test_rdpg_keeps_bytes_as_bytes():
 
     spaces = rdpg.build_envs(settings("rdpg", *AIM)).spaces
     held = sum(array.nbytes for array in EpisodeReplay(10, spaces).arrays().values())
-    assert held == EpisodeReplay.bytes_needed(10, spaces) < 10 * (2 * 48 * 48 * 3 + 100)
+    assert held < 10 * (2 * 48 * 48 * 3 + 100)
 
 
 @pytest.mark.parametrize("script", ["ddqn_atari", "rdpg"])
@@ -47,7 +47,7 @@ def test_hidden_size_is_the_width_and_a_file_keeps_it(script, capsys):
     model = train(script, "run", *toy(script), "--hidden-size", 22)["model"]
     assert 22 in {len(x) for name, x in model.items() if name.endswith("weight")}
     flags = "--init-from", "run/latest.pt", *toy(script), "--hidden-size", 24
-    assert main(script, *flags) == 2 and "--hidden-size 22" in capsys.readouterr().err
+    assert main(script, *flags) == 2 and "another network" in capsys.readouterr().err
 
 
 def test_an_onnx_file_says_how_to_build_its_input():

@@ -192,12 +192,6 @@ def test_the_default_rule_is_adam_and_flags_beat_its_settings():
     assert (args.lr, args.optimizer_eps) == (0.5, 0.25)
 
 
-@pytest.mark.parametrize("flag", ["--centered", "--momentum=0"])
-def test_rmsprops_flags_are_refused_rather_than_ignored_under_adam(flag, capsys):
-    assert main("ddqn_atari", flag, "--total-steps", 1) == 2
-    assert "--optimizer rmsprop" in capsys.readouterr().err
-
-
 @pytest.fixture
 def updates(monkeypatch):
     """Records the batches that training asks for, and makes each update add 1 to a weight."""
@@ -247,14 +241,6 @@ def test_a_soft_target_trails_the_online_network_and_is_the_agent_that_is_saved(
     assert main("ddqn_atari", "--resume", "--run-dir", "run", "--total-steps", 192) == 0
     assert load("run")["online"]["head.bias"][0] == len(updates)
     assert load("run")["model"]["head.bias"][0] == pytest.approx(len(updates) - 3, abs=0.01)
-
-
-@pytest.mark.parametrize("env", ["Pong", "CartPole-v1"])
-def test_sync_every_is_refused_under_soft_updates_with_what_to_add(env):
-    flags = "--env", env, "--preset", "fast", "--sync-every", "500"
-    with pytest.raises(ValueError, match=r"--sync-every .* --target-tau 0"):
-        ddqn.parse_args(flags)
-    assert ddqn.parse_args([*flags, "--target-tau", "0"]).sync_every == 500
 
 
 def test_learning_sees_clipped_rewards_and_the_log_sees_raw_ones(scripted, updates):

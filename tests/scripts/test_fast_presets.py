@@ -6,7 +6,7 @@ from helpers import SCRIPTS, column, load, same, train
 
 import a2c_atari
 from common.encoder import MotionConv
-from common.schedules import inverse_time_decay
+from common.utils import inverse_time_decay
 
 each = pytest.mark.parametrize("script", SCRIPTS[:3])
 

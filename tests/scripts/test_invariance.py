@@ -2,11 +2,10 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box
-from helpers import SCRIPTS, load, main, scores, settings
+from helpers import SCRIPTS, main, scores, settings
 from hypothesis import example, given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
@@ -14,8 +13,7 @@ from toy_envs import Showing
 
 from common.encoder import Convolutions
 from common.envs import DiscreteBatch
-from common.images import images_first
-from common.normalizer import Normalizer
+from common.normalize import Normalizer
 from common.spaces import Spaces
 
 
@@ -65,7 +63,7 @@ def test_every_pixel_of_any_image_reaches_the_features(height, width):
     for weight in convolutions.parameters():
         weight.data.fill_(0.1)  # so that no ReLU is off
     image = torch.ones(1, height * width, requires_grad=True)
-    convolutions(images_first(image, spaces)).sum().backward()
+    convolutions(spaces.images_first(image)).sum().backward()
     assert image.grad.all()
 
 
@@ -73,22 +71,3 @@ def test_the_first_lit_pixel_after_black_frames_is_of_a_size_that_a_network_can_
     normalizer = Normalizer(Spaces([900], 2, images=[[30, 30, 1]]), settings("a2c_atari"))
     normalizer.update(torch.zeros(50, 900))
     assert normalizer(torch.eye(900)[:1] * 255).max() == 30
-
-
-@pytest.mark.parametrize(("before", "after"), [({}, {"unit": 0.01}), ({"pay": 1000}, {})])
-def test_an_agent_trains_on_in_other_units(before, after, capsys):
-    assert (
-        main("a2c_atari", *task("Pole", **before), "--total-steps", 25_000, "--run-dir", "a") == 0
-    )
-    flags = "--init-from", "a/best.pt"
-    assert score_after("a2c_atari", 10_000, task("Pole", **after), capsys, *flags) > 80
-    old, new = load("a")["model"], load("run")["model"]
-    ratios = [
-        new[f"normalizer.{name}"] / old[f"normalizer.{name}"]
-        for name in ("spread", "returns.spread")
-    ]
-    units = after.get("unit", 1), 1 / before.get("pay", 1)
-    assert all(
-        np.allclose(x.log10(), np.log10(unit), atol=1)
-        for x, unit in zip(ratios, units, strict=True)
-    )

@@ -1,4 +1,4 @@
-"""Each script's own loop, driven without the harness, and what editing a script must not break."""
+"""Each script's own loop, driven without a run folder, and what editing a script must not break."""
 
 import ast
 import importlib
@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from forked import python
-from helpers import A3C, GYM, ROOT, SCRIPTS, column, load, main, rows, same, tiny, train
+from helpers import A3C, GYM, ROOT, SCRIPTS, column, rows, same, scores, tiny, train
 from torch import nn
 from toy_envs import Counter
 
-from common.step import seed_for
+from common.normalize import Normalizer
+from common.utils import seed_for
 
 every_script = pytest.mark.parametrize("script", SCRIPTS)
 
@@ -87,32 +87,39 @@ def imports_of(path):
             yield from (package + alias.name for alias in node.names)
 
 
-def test_imports_run_from_scripts_to_harness_to_core():
-    core = sorted(ROOT.glob("common/*.py"))
+def test_common_imports_no_script_tool_or_benchmark():
     for path in ROOT.glob("common/**/*.py"):
-        barred = ("tools", "benchmarks", *SCRIPTS, *["common.harness"] * (path in core))
+        barred = ("tools", "benchmarks", *SCRIPTS)
         assert not [name for name in imports_of(path) if name.startswith(barred)], path
-    program = "".join(f"import common.{path.stem}\n" for path in core if path.stem != "__init__")
-    Path("probe.py").write_text(f"{program}import sys\nprint('common.harness' in sys.modules)")
-    assert python("probe.py", path=[ROOT]).out == "False\n"
+
+
+@pytest.mark.parametrize("script", SCRIPTS[:3])
+def test_a_network_of_ones_own_is_one_more_row_on_any_task(script, monkeypatch, capsys):
+    def mine(spaces, args):
+        return Normalizer(spaces, args), nn.Sequential(nn.Linear(4, 7), nn.Tanh()), 7
+
+    networks = importlib.import_module(script).NETWORKS
+    monkeypatch.setitem(networks, "mine", (mine, *networks["dense"][1:]))
+    saved = train(script, "run", "--env", "CartPole-v1", "--network", "mine")
+    assert (7, 4) in [weight.shape for weight in saved["model"].values()]
+    assert scores(script, "run", capsys)["episodes"] == 10
 
 
 @every_script
 def test_a_value_that_is_logged_reaches_progress_csv(script, trained, catch, monkeypatch):
     """By `run.log` in `train`, and only from the middle of a resumed run on."""
     module = importlib.import_module(script)
-    follow = module.Run.follow
+    record = module.Run.record
 
     def logging_too(run, *args, **options):
-        for report in follow(run, *args, **options):
-            if run.step > 128:
-                run.log(**{"mine, new": torch.tensor(2.5, requires_grad=True)})
-            yield report
-            run.report()
+        record(run, *args, **options)
+        if run.step > 128:
+            run.log(**{"mine, new": torch.tensor(2.5)})
+        run.logger.report(run.step, run.seconds, run.episodes, run.recent)
 
     train(script, "run")
     before = rows("run/progress.csv")
-    monkeypatch.setattr(module.Run, "follow", logging_too)
+    monkeypatch.setattr(module.Run, "record", logging_too)
     train(script, "run", "--resume", "--total-steps", 160)
     train(script, "run", "--resume", "--total-steps", 168)
     after = rows("run/progress.csv")
@@ -121,16 +128,12 @@ def test_a_value_that_is_logged_reaches_progress_csv(script, trained, catch, mon
     assert after[-1]["step"] == "168"
 
 
-def test_a_value_that_learn_reports_reaches_progress_csv_unless_its_name_is_taken(
-    monkeypatch, capsys
-):
+def test_a_value_that_learn_reports_reaches_progress_csv_and_replaces_no_column(monkeypatch):
     rdpg = importlib.import_module("rdpg")
-    update = rdpg.update
-    for name, code in ("gradient_norm", 0), ("step", 1):
-        monkeypatch.setattr(rdpg, "update", lambda *args, name=name: update(*args) | {name: 7.0})
-        assert main("rdpg", *tiny("rdpg", "--run-dir", name)) == code
-    assert column("gradient_norm/progress.csv", "gradient_norm") == [7]
-    assert "another name" in capsys.readouterr().err and load("step")["step"] > 0
+    update, more = rdpg.update, dict.fromkeys(["gradient_norm", "step", "episodes"], 7.0)
+    monkeypatch.setattr(rdpg, "update", lambda *args: update(*args) | more)
+    train("rdpg", "run")
+    assert [column("run/progress.csv", name)[-1] for name in more] == [7, 96, 9]
 
 
 @every_script

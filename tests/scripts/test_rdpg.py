@@ -239,9 +239,9 @@ def test_noise_fades_after_the_warm_up():
 
 def test_the_actor_waits_for_the_critic_and_then_follows_it_warily():
     flags = "--critic-lr 8 --actor-lr 6000 --warmup 10 --train-every 2 --no-anneal-lr"
-    args = rdpg.parse_args(f"{flags} --schedule-start 100 --lr-ramp 4 --critic-warmup 20".split())
-    found = [rdpg.learning_rates_at(step, args) for step in (111, 113, 129, 131, 133, 10**5)]
-    assert found == [pytest.approx(x) for x in [(2, 0), (4, 0), (8, 0), (8, 2), (8, 4), (8, 6000)]]
+    args = rdpg.parse_args(f"{flags} --critic-warmup 20".split())
+    found = [rdpg.learning_rates_at(step, args) for step in (11, 29, 31, 33, 10**5)]
+    assert found == [pytest.approx(x) for x in [(8, 0), (8, 0), (8, 2), (8, 4), (8, 6000)]]
 
 
 def test_noise_and_memory_restart_with_each_episode(monkeypatch):

@@ -1,4 +1,4 @@
-"""Tasks with illegal actions or several dials. Workers reach one as `boards:Picky-v0`."""
+"""Tasks with illegal or MultiDiscrete actions. Workers reach one as `boards:Picky-v0`."""
 
 import gymnasium as gym
 import numpy as np
@@ -6,7 +6,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 ACTIONS = {
     "discrete": lambda: Discrete(5, start=-2),
-    "dials": lambda: MultiDiscrete([2, 4], start=[10, -1]),
+    "multidiscrete": lambda: MultiDiscrete([2, 4], start=[10, -1]),
     "grid": lambda: MultiDiscrete([[2, 3], [2, 2]]),
     "switches": lambda: MultiBinary(3),
 }

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
-FORMAT_1 = ROOT / "tests" / "fixtures" / "format-1"
+FIXTURES = ROOT / "tests" / "fixtures"
+FORMAT_1 = FIXTURES / "format-1"
 ATARI = ["ddqn_atari", "a2c_atari"]
 A3C = ["a3c_discrete", "a3c_continuous"]
 GYM = [*A3C, "rdpg"]
@@ -29,7 +30,7 @@ TINY = {
 
 
 def tiny(script, *flags):
-    common = "--max-episode-steps 10 --total-steps 96 --eval-every 0 --eval-episodes 2"
+    common = "--max-episode-steps 10 --total-steps 96 --eval-episodes 2"
     return [*TINY[script].split(), *common.split(), *map(str, flags)]
 
 
@@ -103,7 +104,7 @@ def example(using):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
 def settings(script, *flags):

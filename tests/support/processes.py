@@ -32,14 +32,14 @@ def child(script, argv, log, folder, file_limit, workers):
     use_emulator(pytest.MonkeyPatch(), Catch)
     start_workers_by(pytest.MonkeyPatch(), workers)
     if file_limit:  # once the run has started, writes past this size fail as on a full disk
-        from common.harness.run import Run
+        from common.run import Run
 
-        def advance(run, *args, real=Run.advance):
+        def record(run, *args, real=Run.record, **options):
             if run.step >= 48:
                 resource.setrlimit(resource.RLIMIT_FSIZE, (file_limit, file_limit))
-            real(run, *args)
+            real(run, *args, **options)
 
-        Run.advance = advance
+        Run.record = record
     sys.exit(helpers.main(script, *argv))
 
 

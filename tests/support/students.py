@@ -23,6 +23,7 @@ def hand_out(script, solved=True):
         names = list(exercise.EXERCISES[script])
         files[f"{script}.py"] = exercise.blanked(files[f"{script}.py"], names)
     for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(text, encoding="utf-8")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import ROOT, rows, table_in, tiny
-from toy_envs import Counter
+from toy_envs import Counter, Toy
 
 import rdpg
 from tools import plot
@@ -69,23 +69,15 @@ def rows_of(capsys, *argv):
     return [" ".join(row[1:3]) for row in table_in(capsys.readouterr().out)]
 
 
-def test_an_edited_script_is_told_from_the_original_and_a_comment_is_no_edit(capsys):
-    original = (ROOT / "rdpg.py").read_text(encoding="utf-8")
-    edit = "\nRATE = 2\n"
-    copies = [
-        ("rdpg", ""),
-        ("noted", "\n# a note\n"),
-        ("mine", edit),
-        ("mine", edit),
-        ("rdpg", "X = 1"),
-    ]
-    for seed, (name, more) in enumerate(copies):
-        Path(f"{name}.py").write_text(original + more, encoding="utf-8")
+def test_a_copy_of_a_script_goes_by_its_name_and_an_edit_between_sweeps_by_its_digest(capsys):
+    for seed, name in enumerate(["rdpg", "rdpg", "mine", "mine"]):
+        shutil.copy(ROOT / "rdpg.py", f"{name}.py")
         flags = tiny("rdpg", "--seed", seed, "--total-steps", 10, "--run-dir", f"runs/{seed}")
         assert runpy.run_path(f"{name}.py")["main"](flags) == 0
-    assert rows_of(capsys, "runs/[0-3]") == ["rdpg 2", "mine 2"]
-    in_place = rows_of(capsys, "runs/0", "runs/4")
-    assert len(set(in_place)) == 2 and all(row.startswith("rdpg code=") for row in in_place)
+    assert rows_of(capsys, "runs/*") == ["rdpg 2", "mine 2"]
+    for seed, code in enumerate("abc"):
+        Path(f"runs/{seed}/code.json").write_text(json.dumps({"code": code}))
+    assert rows_of(capsys, "runs/*") == ["rdpg code=a 1", "rdpg code=b 1", "mine 2"]
 
 
 def test_a_copied_folder_is_no_new_seed_and_a_link_is_no_new_run(capsys):
@@ -114,10 +106,9 @@ def test_an_exponent_in_a_name_is_no_seed(capsys):
     assert rows_of(capsys, "lr*") == ["lr1e-3 1", "lr1e-4 1"]
 
 
-def test_runs_on_ones_own_environments_pool_only_if_those_are_alike(capsys):
-    for seed, length in enumerate([3, 3, 4]):
-        args = rdpg.parse_args(tiny("rdpg", "--seed", seed, "--total-steps", 9))
-        rdpg.train(args, lambda length=length: Counter(length=length))
+def test_runs_on_ones_own_environments_go_by_their_classes(capsys):
+    for seed, make_env in enumerate([Counter, Counter, Toy]):
+        rdpg.train(rdpg.parse_args(tiny("rdpg", "--seed", seed, "--total-steps", 9)), make_env)
     assert [row[-1] for row in rows_of(capsys, "runs")] == ["2", "1"]
 
 
@@ -191,14 +182,14 @@ def test_stable_baselines3s_monitors_are_merged_in_time():
     [
         MONITOR.rstrip().encode(),
         MONITOR.replace("\n", "\r\n").encode("utf-8-sig"),
-        MONITOR.replace(",", "\t").encode("utf-16"),
+        MONITOR.replace(",", "\t").encode(),
         b'"#{""t_start"": 5.0"," ""env_id"": ""Pong-v4""}",,\n'
         b"r,l,t,\n-20.5,1200,1.25,\n,,,\n1234,800,2.5,\n",
         b'"#{""t_start"": 5.0";" ""env_id"": ""Pong-v4""}";\n'
-        b"r;l;t\n-20,5;1.200;1,25\n1.234;800;2,5\n",
-        b'#{"env_id": "Pong-v4"}\nT, R, L\n2.5,"1,234.00",800\n1.25,-20.5,"1,200"\n',
+        b"r;l;t\n-20,5;1200;1,25\n1234;800;2,5\n",
+        b'#{"env_id": "Pong-v4"}\nT, R, L\n2.5,"1234.00",800\n1.25,-20.5,1.2E+03\n',
     ],
-    ids=["no last newline", "windows", "unicode text", "padded", "german", "sorted and formatted"],
+    ids=["no last newline", "windows", "tabs", "padded", "german", "sorted and formatted"],
 )
 def test_a_monitor_that_a_spreadsheet_saved_again(saved):
     Path("monitor.csv").write_bytes(saved)
@@ -214,16 +205,16 @@ def test_a_monitor_that_a_spreadsheet_saved_again(saved):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("", "no header row"),
-        ("PK\x03\x04", "workbook"),
+        ("", "with r, l, t on top"),
+        ("r,l,t\n1,2,3\n".encode("utf-16"), "UTF-8"),
         ("r,l,t\n1,2,3\n#REF!,2,3\n", "line 3: r is '#REF!'"),
-        ("r,l,t\n1,2\n1,2,3\n", "line 2: 2 cells"),
-        ("r;l;t\n1.234;2;3\n", "'1.234' on line 2 may be"),
-        ("r;l;t\n1.5;2;3,5\n", "mixes decimal marks"),
+        ("r,l,t\n1,2\n1,2,3\n", "line 2: t is ''"),
+        ("r;l;t\n1.234;2;3,5\n", "line 2: t is '3,5'"),
+        ('r,l,t\n"1,234",2,3.5\n', "line 2: r is '1,234'"),
     ],
 )
 def test_what_is_wrong_with_a_file_is_named(text, words, capsys):
-    Path("monitor.csv").write_text(text)
+    Path("monitor.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
     assert plot.main(["monitor.csv", "--table"]) == 2
     assert words in capsys.readouterr().err
 

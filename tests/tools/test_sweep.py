@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from helpers import ROOT, contents, load, scores, table_in, tiny
 from processes import wait_for
 
 from tools import sweep
+from tools.loading.scripts import code_digest
 
 EDIT = """
     if args.gamma == 0.25 and not Path("mended").exists():
@@ -62,7 +64,6 @@ def test_a_switch_with_no_negative_and_values_in_json_can_vary():
         ("--vary anneal-lr=on,perhaps -- rdpg.py", "on or off"),
         ("--vary gamma=0.9,0.8 --vary gamma=0.7,0.6 -- rdpg.py", "twice"),
         ("--vary anneal_lr=on,off -- rdpg.py --no-anneal-lr", "twice"),
-        ("--vary normalize=on,off -- a2c_atari.py", "no effect"),
         ("-- no/such/rdpg.py", "no/such"),
         ("--vary seed=1,2 -- rdpg.py", "--seeds"),
         ("--vary env=Pendulum-v1,Pendlum-v1 -- rdpg.py", "Pendlum"),
@@ -96,7 +97,7 @@ def test_a_failed_run_of_an_edited_copy_is_named_and_finished_later(capfd):
     out, err = capfd.readouterr()
     assert "gamma=0.5" in out and "gamma=0.25" not in out
     assert out.startswith("| task |") and "IQM of the final evaluation" in out
-    assert "gamma=0.25_seed=1" in err.splitlines()[-1] and "an edit that breaks" in err
+    assert "gamma=0.25_seed=1" in err.splitlines()[-2] and "an edit that breaks" in err
     assert Path("out/curves.png").stat().st_size
 
     finished = contents("out/gamma=0.5_seed=1")
@@ -169,3 +170,13 @@ def test_a_variant_joins_a_finished_baseline_and_both_are_scored_on_fresh_episod
     assert (first[1], first[4], first[6]) == ("a2c_atari", f"{played:.1f}", "baseline")
     assert (second[1], second[6]) == ("mine", "0.50, not told apart")
     assert main(*before, "mine.py", "a2c_atari.py", *flags) == 2
+
+
+def test_an_edit_of_a_script_or_its_common_changes_the_digest_and_a_comment_does_not():
+    script = Path(shutil.copy(ROOT / "rdpg.py", "."))
+    module = Path(shutil.copytree(ROOT / "common", "common"), "utils.py")
+    digests = [code_digest(script)]
+    for path, more in (script, "# a note"), (script, "X = 1"), (module, "X = 1"):
+        path.write_text(f"{path.read_text('utf-8')}{more}\n", "utf-8")
+        digests.append(code_digest(script))
+    assert digests[0] == digests[1] and len(set(digests)) == 3

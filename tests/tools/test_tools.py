@@ -57,9 +57,9 @@ def test_the_installed_commands_work_outside_the_checkout():
     for script in SCRIPTS:
         (command,) = commands.glob(script.replace("_", "-") + "*")
         done = python(command, *brief(script), path=[installed.parent])
-        assert load("run")["script"] == script and "saved step" in done.err
+        assert load("run")["script"] == script and "saved in" in done.err
         Path("run").rename(script)
-    assert "\n    ddqn-atari --env" in run(commands / "ddqn-atari", "--help", env=borrowed).stdout
+    assert "usage: ddqn-atari" in run(commands / "ddqn-atari", "--help", env=borrowed).stdout
 
     def tool(name, *argv):
         return run(commands / f"rl-{name}", *argv, env=borrowed).stdout
@@ -67,8 +67,8 @@ def test_the_installed_commands_work_outside_the_checkout():
     assert "Pendulum" in tool("plot", "rdpg", "--table")
     tool("export", "rdpg/latest.pt", "-o", "agent.pt")
     assert load(".", "agent.pt")["script"] == "rdpg"
-    tool("bundle", "rdpg.py", "--bare", "-o", "mine.py")
-    assert Path("mine.py").read_text("utf-8") == bundle.bare(Source(ROOT / "rdpg.py"), "mine.py")
+    tool("bundle", "rdpg.py", "-o", "mine.py")
+    assert Path("mine.py").read_text("utf-8") == bundle.bundle(Source(ROOT / "rdpg.py"), "mine.py")
     tool("exercise", "a2c_atari.py", "-o", "homework")
     assert "next episode" in Path("homework/answers.json").read_text()
     flags = tiny("a2c_atari", "--env", "CartPole-v1")

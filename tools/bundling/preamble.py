@@ -51,13 +51,13 @@ def required_modules(node: ast.AST) -> Iterator[str]:
             yield from required_modules(child)
 
 
-def header(code: str, script: Source | None = None) -> str:
+def header(code: str, script: Source) -> str:
     """The PEP 723 block that lets `uv run` or `pipx run` install the dependencies."""
     needed = {DISTRIBUTIONS.get(module, module) for module in required_modules(ast.parse(code))}
     requirements = (ROOT / "requirements.txt").read_text(encoding="utf-8").split()
     known = {re.split(r"[<>=]", line)[0]: line for line in requirements}
     listed = [line for name, line in known.items() if name in needed]
-    users = needed & set(required_modules(script.tree)) if script else set()
+    users = needed & set(required_modules(script.tree))
     for module in sorted(users - known.keys() - sys.stdlib_module_names):
         if found := importlib.metadata.packages_distributions().get(module):
             listed.append(found[0])

@@ -1,7 +1,6 @@
 """A Python file as the bundler sees it: a docstring, imports, and the rest as it was written."""
 
 import ast
-import functools
 import re
 import tokenize
 from collections.abc import Iterator
@@ -10,8 +9,14 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 Import = ast.Import | ast.ImportFrom
-Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+HOW_TO_IMPORT = "Write, unindented: from common.MODULE import NAME"
 IMPORT_BY_NAME = r"[\w.]*import\w*\('common\b"  # importlib.import_module, or __import__
+
+
+def common_for(script: Path) -> Path:
+    """The copy of common/ that was pasted beside a script, or else ours."""
+    beside = script.resolve().parent / "common"
+    return beside if (beside / "run.py").is_file() else ROOT / "common"
 
 
 def names(node: ast.AST) -> set[str]:
@@ -40,28 +45,16 @@ def defined_by(node: ast.AST) -> set[str]:
     return set().union(*map(defined_by, ast.iter_child_nodes(node)))
 
 
-def needed_to_define(node: ast.AST) -> set[str]:
-    """The names that are read as the statement runs: not those in a body or an annotation."""
-    if isinstance(node, ast.Name):
-        return {node.id} if isinstance(node.ctx, ast.Load) else set()
-    later: list[object] = [getattr(node, "annotation", None), getattr(node, "returns", None)]
-    if isinstance(node, Function):
-        later += node.body if isinstance(node.body, list) else [node.body]
-    now = (child for child in ast.iter_child_nodes(node) if child not in later)
-    return set().union(*map(needed_to_define, now))
-
-
 def packages_of(node: Import) -> set[str]:
     return {path.split(".")[0] for _, path in imported_paths(node)}
 
 
 class Source:
-    """`links` are its imports from the `joined` packages, whose code goes into the bundle."""
+    """`links` are its imports from common/, whose code goes into the bundle."""
 
-    def __init__(self, path: Path, text: str | None = None, joined: Any = ("common",)) -> None:
-        if text is None:
-            with tokenize.open(path) as file:
-                text = file.read()
+    def __init__(self, path: Path) -> None:
+        with tokenize.open(path) as file:
+            text = file.read()
         self.path, self.text, self.tree = path, text, ast.parse(text, str(path))
         self.doc, self.lines = ast.get_docstring(self.tree) or "", text.split("\n")
         self.docstring = self.text_of(self.tree.body[0]) if self.doc else ""  # as it is written
@@ -70,7 +63,7 @@ class Source:
         self.settings: list[ast.stmt] = []  # environment variables, set among those imports
         self.statements: list[ast.stmt] = []
         for node in self.tree.body[bool(self.doc) :]:
-            if isinstance(node, Import) and packages_of(node) & set(joined):
+            if isinstance(node, Import) and "common" in packages_of(node):
                 self.links.append(node)
             elif isinstance(node, Import) and not self.statements:
                 self.imports.append(node)
@@ -95,54 +88,40 @@ class Source:
         done = max((node.end_lineno or 0 for node in taken if node.lineno < start), default=0)
         gone = {i for node in self.links for i in range(node.lineno, node.end_lineno + 1)}
         kept = (line for i, line in enumerate(self.lines, 1) if i > done and i not in gone)
-        return "\n".join(kept).replace("\n\n# ruff: noqa: E402\n", "\n").strip("\n")
+        return "\n".join(kept).strip("\n")
 
     def refusal(self, node: Any, problem: str) -> ValueError:
         return ValueError(f"{self.path}, line {node.lineno}: {problem}")
 
 
-@functools.cache
-def common_module(name: str) -> Source | None:
-    path = ROOT.joinpath(*name.split(".")).with_suffix(".py")
-    return Source(path) if path.is_file() else None
+def common_modules(script: Source) -> dict[str, Source]:
+    return {f"common.{path.stem}": Source(path) for path in common_for(script.path).glob("*.py")}
 
 
-def needed_modules(*sources: Source) -> list[Source]:
-    """The modules of common/ that these import, each after those that it imports in turn."""
-    found: list[Source] = []
-    for link in (link for source in sources for link in source.links):
-        if link.module.startswith("common.") and (module := common_module(link.module)):
-            found += [*needed_by(module), module]
-    return list(dict.fromkeys(found))
+def needed_modules(source: Source, modules: dict[str, Source]) -> list[Source]:
+    """The modules that it imports, each after those that they import in turn."""
+    found: dict[str, Source] = {}
+
+    def visit(importer: Source) -> None:
+        for name in (link.module for link in importer.links if link.module not in found):
+            visit(modules[name])
+            found[name] = modules[name]
+
+    visit(source)
+    return list(found.values())
 
 
-needed_by = functools.cache(needed_modules)
-
-
-def line_to_write(script: Source, node: Import) -> str:
-    """The plain import that gives what this one is used for."""
-    _, path = next(pair for pair in imported_paths(node) if pair[1].split(".")[0] == "common")
-    module, _, last = (path, "", "") if common_module(path) else path.rpartition(".")
-    if not (source := common_module(module)):
-        return "from common.MODULE import NAME"
-    attributes = {use.attr for use in ast.walk(script.tree) if isinstance(use, ast.Attribute)}
-    used = (
-        names(script.tree) if last == "*" else {a.name for a in node.names} if last else attributes
-    )
-    return f"from {module} import {', '.join(sorted(used & source.defined)) or 'NAME'}"
-
-
-def check_imports(script: Source) -> None:
+def check_imports(script: Source, modules: dict[str, Source]) -> None:
     """Refuse whatever would not run in a file that holds only the script and common/."""
     for node in ast.walk(script.tree):
         if isinstance(node, ast.Call) and re.match(IMPORT_BY_NAME, ast.unparse(node)):
-            raise script.refusal(node, "cannot bundle this. Write: from common.MODULE import NAME")
+            raise script.refusal(node, f"cannot bundle this. {HOW_TO_IMPORT}")
         if not isinstance(node, Import):
             continue
         if isinstance(node, ast.ImportFrom) and node.level:
             raise script.refusal(node, "cannot bundle a relative import. Start it with common")
         if "common" in packages_of(node):
-            check_link(script, node)
+            check_link(script, node, modules)
         for package in packages_of(node) - {"common"}:
             folders = script.path.parent, ROOT
             if any([*f.glob(f"{package}.py"), *f.glob(f"{package}/*.py")] for f in folders):
@@ -153,12 +132,11 @@ def check_imports(script: Source) -> None:
             raise script.refusal(after, "two statements share this line. Split it")
 
 
-def check_link(script: Source, node: Import) -> None:
-    module = common_module(node.module or "") if isinstance(node, ast.ImportFrom) else None
+def check_link(script: Source, node: Import, modules: dict[str, Source]) -> None:
+    module = modules.get(getattr(node, "module", None) or "")
     plain = not any(alias.asname or alias.name == "*" for alias in node.names)
     if not (module and plain and node in script.links):
-        problem = f"cannot bundle `{ast.unparse(node)}`. Write, unindented: "
-        raise script.refusal(node, problem + line_to_write(script, node))
+        raise script.refusal(node, f"cannot bundle `{ast.unparse(node)}`. {HOW_TO_IMPORT}")
     for alias, path in imported_paths(node):
         if alias.name not in module.defined:
             raise script.refusal(node, f"there is no {path}. Import it from where it is defined")

@@ -84,7 +84,7 @@ def module_of(code: str) -> Any:
 
 
 def answers(script: str, stock: str, own: str, conftest: str) -> str:
-    """What the tests see of the `stock` script's bare file, and of it with each mistake put in.
+    """What the tests see of the `stock` script, and of it with each mistake put in.
 
     A student's own wording of a mistake gives the same values, and they give no code away.
     """

@@ -39,8 +39,8 @@ def shown(value: Any) -> str:
     if hasattr(value, "_fields"):
         fields = ((k, x) for k, x in value._asdict().items() if x is not None)
         return "".join(f"\n        .{name} = {shown(field)}" for name, field in fields)
-    if hasattr(value, "typed"):
-        return ", ".join(f"{name} {setting}" for name, setting in value.typed.items())
+    if hasattr(value, "argv"):  # settings
+        return " ".join(value.argv)
     return repr(value) if isinstance(value, int | float | tuple) else type(value).__name__
 
 

@@ -15,11 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common.errors import RunError, UsageError
-from common.harness.checkpoint import load_checkpoint
-from common.harness.policy import BasePolicy
-from common.images import images_first
+from common.checkpoint import load_checkpoint
 from common.spaces import Spaces
+from common.utils import RunError, UsageError
 from tools.bundling.source import ROOT
 from tools.loading.scripts import load_script
 
@@ -80,13 +78,13 @@ def rdpg_state_size(actor: Any, spaces: Spaces) -> int:
     return int(spaces.actions + (2 * lstm.hidden_size if lstm else 0))
 
 
-# By script: its network's class, its step, and the size of its state.
-STEPS: dict[str, tuple[str, Callable[..., Outputs], Callable[[Any, Spaces], int]]] = {
-    "ddqn_atari": ("QNetwork", ddqn_step, lambda *_: 0),
-    "a2c_atari": ("ActorCritic", a2c_step, lambda *_: 0),
-    "a3c_discrete": ("ActorCritic", gru_step, lambda network, _: network.memory_size),
-    "a3c_continuous": ("ActorCritic", lstm_step, lambda network, _: 2 * network.lstm.hidden_size),
-    "rdpg": ("Actor", rdpg_step, rdpg_state_size),
+# By script: its step, and the size of its state.
+STEPS: dict[str, tuple[Callable[..., Outputs], Callable[[Any, Spaces], int]]] = {
+    "ddqn_atari": (ddqn_step, lambda *_: 0),
+    "a2c_atari": (a2c_step, lambda *_: 0),
+    "a3c_discrete": (gru_step, lambda network, _: network.memory_size),
+    "a3c_continuous": (lstm_step, lambda network, _: 2 * network.lstm.hidden_size),
+    "rdpg": (rdpg_step, rdpg_state_size),
 }
 
 
@@ -98,11 +96,11 @@ class Graph(nn.Module):
     def forward(self, *inputs: Tensor) -> Outputs:
         observation, *state = inputs
         if not self.spaces.atari:
-            observation = observation.reshape(-1, self.spaces.flat_size - self.spaces.mask).float()
+            observation = observation.reshape(-1, self.spaces.flat_size).float()
         if self.spaces.mask:
             observation = torch.cat([observation, state.pop().float()], dim=1)
         if self.spaces.images:
-            observation = images_first(observation, self.spaces).float()
+            observation = self.spaces.images_first(observation).float()
         return self.step(self.network, self.spaces, observation, *state)
 
 
@@ -112,7 +110,7 @@ def example_observations(spaces: Spaces) -> Tensor:
         return torch.zeros(2, *spaces.observation, dtype=torch.uint8)
     part, *others = spaces.parts or [{"choices": []}]
     if others or "choices" in part:
-        return torch.zeros(2, spaces.flat_size - spaces.mask)
+        return torch.zeros(2, spaces.flat_size)
     return torch.zeros(2, *part["shape"], dtype=torch.uint8 if part.get("pixels") else None)
 
 
@@ -156,13 +154,13 @@ def as_onnx(path: Path, edited: Path | None) -> bytes:
         raise UsageError(f"{path} is a checkpoint of {script}.py, whose graph is not known here")
     # Not by its bare name, which a file in the working directory could answer to.
     _, names = load_script(edited or ROOT / f"{script}.py")
-    network_class, step, state_size = STEPS[script]
-    if "load_policy" in names:
-        network = names["load_policy"](path).network
-    elif {network_class, "outputs_on"} <= names.keys():  # a bare file
-        network = BasePolicy.load(path, script, names[network_class], names["outputs_on"]).network
-    else:
+    if "load_policy" not in names:
         raise UsageError(f"--script {edited} has no load_policy. Name the script that trained it")
+    try:
+        network = names["load_policy"](path).network
+    except ValueError as error:  # a bundle has a UsageError of its own
+        raise UsageError(error) from error
+    step, state_size = STEPS[script]
     graph = Graph(step, network, spaces).eval()
 
     inputs = {"observation": example_observations(spaces)}

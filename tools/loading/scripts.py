@@ -1,13 +1,16 @@
-"""Finds the script that a tool was told of, and runs its definitions."""
+"""Finds the script that a tool was told of, runs its definitions, and tells edits of it apart."""
 
+import ast
+import functools
+import hashlib
 import runpy
 import sys
 from pathlib import Path
 from typing import Any
 
-from common.errors import UsageError
-from common.harness.exits import describe
+from common.utils import UsageError
 from tools.bundle import find_script
+from tools.bundling.source import common_for
 
 
 def load_script(name: str | Path) -> tuple[Path, dict[str, Any]]:
@@ -20,4 +23,24 @@ def load_script(name: str | Path) -> tuple[Path, dict[str, Any]]:
         sys.path.append(str(path.resolve().parent))  # for the user's own modules beside it
         return path, runpy.run_path(str(path))
     except Exception as error:
-        raise UsageError(f"{name} does not load: {describe(error)}") from error
+        raise UsageError(f"{name} does not load: {error!r}") from error
+
+
+@functools.cache
+def without_comments(source: bytes) -> str:
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):  # a docstring
+            node.value.value = ""
+    return ast.unparse(tree)
+
+
+def code_digest(script: Path) -> str:
+    """Of the script and its common/, whatever their comments and layout."""
+    is_bundle = b"\nfrom common." not in script.read_bytes()
+    files = [script, *([] if is_bundle else sorted(common_for(script).glob("*.py")))]
+    try:
+        code = "".join(without_comments(file.read_bytes()) for file in files)
+    except SyntaxError:  # it is being edited
+        return "broken"
+    return hashlib.sha256(code.encode()).hexdigest()[:6]

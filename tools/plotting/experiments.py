@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from common.ids import atari_game
+from common.envs import atari_game
 from tools.plotting.logs import Log
 
 # Runs that differ only in these are seeds of one experiment.
 INCIDENTAL = {"seed", "env", "script", "run_dir", "resume", "versions", "device", "tensorboard"}
 INCIDENTAL |= {"total_steps", "max_minutes", "target_return", "save_every", "save_freq"}
 INCIDENTAL |= {"print_freq", "eval_every", "eval_episodes", "file", "format"}
-INCIDENTAL |= {"parallel_envs", "deterministic"}
+INCIDENTAL |= {"parallel_envs", "deterministic", "code"}
 Groups = dict[str, dict[str, list[Log]]]  # by task, then by label
 
 
@@ -78,20 +78,13 @@ def labels_among_kin(kin: list[Log], names_preset: bool) -> dict[Path, str]:
     configs, script, labels = [log.config for log in kin], kin[0].config["script"], {}
     names = {name for config in configs for name in config}
     varied = {k for k in names if any(config.get(k) != configs[0].get(k) for config in configs)}
-    files, codes = defaultdict(set), defaultdict(set)  # of each code, and in each file
-    for config in configs:
-        file = config.get("file", f"{script}.py")
-        files[config.get("code")].add(file)
-        codes[file].add(config.get("code"))
     for path, config, _ in kin:
         ignored = INCIDENTAL - ({"total_steps"} if config.get("anneal_lr") else set())  # its slope
+        codes = {other.get("code") for other in configs if other.get("file") == config.get("file")}
+        ignored -= {"code"} if len(codes - {None}) > 1 else set()  # one file, edited between sweeps
         differing = [k for k in config if k in varied and k not in ignored]
-        differing, name = ["preset", *differing] if names_preset else differing, script
-        if "code" in differing:  # an edited copy goes by its file's name, if that is enough
-            own = files[config["code"]]
-            name = script if f"{script}.py" in own else min(own).removesuffix(".py")
-            if len(codes[f"{name}.py"]) == 1:
-                differing.remove("code")
+        differing = ["preset", *differing] if names_preset else differing
+        name = Path(config.get("file", script)).stem  # an edited copy goes by its file's name
         labels[path] = " ".join([name, *(f"{k}={config[k]}" for k in differing)])
     return labels
 

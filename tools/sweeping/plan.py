@@ -3,19 +3,21 @@
 import argparse
 import contextlib
 import itertools
+import json
 import re
-import time
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.errors import UsageError
-from common.harness.cli import FREE_ON_RESUME
-from common.harness.folder import checkpoint_to_resume, lock_folder, recorded_source, source_facts
-from common.harness.task import Task
-from common.harness.viewer import output_to_stderr
-from common.settings import OF_A_RELEASE
-from tools.loading.scripts import load_script
+import filelock
+
+from common.checkpoint import load_checkpoint
+from common.cli import FREE
+from common.migrate import FORMAT
+from common.utils import UsageError, exit_is_a_failure
+from tools.loading.scripts import code_digest, load_script
+from tools.plotting.logs import CODE_FILE
 
 Parse = Callable[[list[str]], argparse.Namespace]
 SWITCH = {"on": True, "true": True, "yes": True, "1": True}
@@ -29,6 +31,13 @@ class Job(NamedTuple):
     flags: list[str]
     settings: argparse.Namespace
     script: Path
+    code: str  # its digest, when the sweep was planned
+
+    def saved(self) -> dict[str, Any]:
+        """Its latest.pt, or nothing if it has made no step."""
+        latest = self.folder / "latest.pt"
+        checkpoint = load_checkpoint(latest) if latest.exists() else {"step": 0}
+        return checkpoint if checkpoint["step"] else {}
 
 
 def parses(parse: Parse, flags: list[str]) -> bool:
@@ -64,38 +73,36 @@ def choices_of(vary: str, parse: Parse) -> dict[str, list[str]]:
     return {f"{name}={value}": on if SWITCH[value.lower()] else off for value in values}
 
 
-def check_unchanged(job: Job, asked: argparse.Namespace, code: str | None) -> Job:
+def check_unchanged(job: Job, asked: argparse.Namespace) -> Job:
     """A resume keeps unnamed settings, and takes a new rate, length or code. A sweep must not."""
-    saved = checkpoint_to_resume(job.folder, job.settings)
-    free = FREE_ON_RESUME - {"total_steps", "target_return"} | {"seed", "save_freq", "print_freq"}
-    free |= {"schedule_start", "critic_warmup"}  # --init-from derives them as the run starts
-    if not saved:
+    if not (saved := job.saved()):
         return job
-    then, now = saved["config"], vars(asked) | {"code": code}
-    if saved["trained_by"]:  # an earlier release had other code, and that is no edit
-        then |= recorded_source(job.folder)
+    record = job.folder / CODE_FILE
+    recorded = json.loads(record.read_bytes()) if record.exists() else {}
+    is_older = recorded.get("format") != FORMAT  # an earlier release had other code and defaults
+    if not is_older and recorded["code"] != job.code:
+        raise UsageError(f"{job.folder} ran with other code. Name another --out")
+    then, now = saved["config"], vars(asked)
+    free = FREE - {"total_steps", "target_return", "lr", "critic_lr", "actor_lr"} | {"seed"}
     differing = {name for name in now.keys() & then.keys() - free if now[name] != then[name]}
-    # An earlier release had other defaults too, so only what was typed can clash with its run.
-    is_older = not saved["trained_by"] or differing & OF_A_RELEASE.keys()
-    for name in sorted(differing & {*asked.typed, "code"} if is_older else differing):
-        what = "other code" if name == "code" else f"{name} {then[name]}, not {now[name]}"
+    typed = {name.replace("-", "_") for name in flag_names(job.flags)}
+    for name in sorted(differing & typed if is_older else differing):
+        what = f"{name} {then[name]}, not {now[name]}"
         raise UsageError(f"{job.folder} ran with {what}. Name another --out")
     return job._replace(label=f"{job.label} (earlier release)") if differing else job
 
 
 def wait_until_free(folder: Path) -> None:
     """The runs of a sweep that was killed take a moment to save."""
-    for _ in range(SECONDS_TO_SAVE):
-        with contextlib.suppress(UsageError):
-            return lock_folder(folder).close()
-        time.sleep(1)
-    lock_folder(folder).close()
+    try:
+        with filelock.FileLock(folder / ".lock", timeout=SECONDS_TO_SAVE):
+            pass
+    except filelock.Timeout:
+        raise UsageError(f"a live run is using {folder}. Stop it, or name another --out") from None
 
 
-def code_of(path: Path) -> str | None:
-    """The digest that a run of this script would record."""
-    is_bundle = "\nfrom common." not in path.read_text("utf-8", "replace")
-    return source_facts(str(path), with_core=not is_bundle).get("code")
+def flag_names(flags: list[str]) -> list[str]:
+    return [re.sub(r"^--(no-)?|=.*", "", flag) for flag in flags if flag.startswith("--")]
 
 
 def scripts_and_flags(command: list[str]) -> tuple[list[str], list[str]]:
@@ -115,9 +122,7 @@ def plan(args: argparse.Namespace) -> list[Job]:
         raise UsageError("a script is named twice. Name each once")
     for name, (path, script) in zip(names, loaded, strict=True):
         if not {"parse_args", "build_envs", "build_agent", "load_policy"} <= script.keys():
-            raise UsageError(
-                f"{name} keeps no run folder. Use a script or a full bundle, not --bare"
-            )
+            raise UsageError(f"{name} keeps no run folder. Use a script, a copy or a bundle")
         title = path.stem if stems.count(path.stem) == 1 else name.removesuffix(".py")
         # The baseline's folders are named as if it ran alone, so a variant can be added later.
         prefix = [f"variant={title}"] if jobs else []
@@ -138,23 +143,22 @@ def plan_for(
     """One script's runs. `title` starts their labels, and `prefix` their folders' names."""
     parse, jobs = script["parse_args"], []
     seen: dict[str, list[str]] = {}
-    code = code_of(path)
+    code = code_digest(path)
     if own := {flag.split("=")[0] for flag in base} & {"--seed", "--run-dir", "--eval"}:
         raise UsageError(f"leave {own.pop()} out of the script's flags: see --seeds and --out")
     axes = [choices_of(vary, parse) for vary in args.vary]
     varied = [next(iter(axis)).partition("=")[0] for axis in axes]
-    fixed = [re.sub(r"^--(no-)?|=.*", "", flag) for flag in base if flag.startswith("--")]
-    for name in (name for name in varied if [*varied, *fixed].count(name) > 1):
+    for name in (name for name in varied if [*varied, *flag_names(base)].count(name) > 1):
         raise UsageError(f"--{name} is given twice. Put all its values in one --vary {name}=A,B")
     for chosen in itertools.product(*(axis.items() for axis in axes)):
         names, flags = [name for name, _ in chosen], [f for _, some in chosen for f in some]
         settings = parse([*base, *flags])
-        if (twin := seen.setdefault(repr(settings), names)) is not names:
+        if (twin := seen.setdefault(repr(vars(settings) | {"argv": None}), names)) is not names:
             raise UsageError(f"{' '.join(twin)} and {' '.join(names)} are the same run")
-        parse([*base, *flags, "--env", settings.env])  # now it can tell a flag that has no effect
-        with output_to_stderr(), Task(settings) as task:
-            envs = task.own(script["build_envs"](settings, task.make_env, training=False))
-            script["build_agent"](settings, envs, 0)
+        with exit_is_a_failure(), contextlib.redirect_stdout(sys.stderr), contextlib.chdir("."):
+            envs = script["build_envs"](settings, training=False)
+            with contextlib.closing(envs):
+                script["build_agent"](settings, envs, 0)
         words = [*title, *(name for name in names if not name.startswith("env="))]
         label = " ".join(words) or path.stem
         for seed in dict.fromkeys(args.seeds):
@@ -162,8 +166,8 @@ def plan_for(
                 r"[^\w.=+-]+", "_", "_".join([*prefix, *names, f"seed={seed}"])
             )
             whole = [*base, *flags, "--seed", str(seed), "--resume", "--run-dir", str(folder)]
-            if (folder / ".lock").exists():
+            if folder.exists():
                 wait_until_free(folder)
-            job = Job(folder, label, whole, parse(whole), path)
-            jobs.append(check_unchanged(job, settings, code))
+            job = Job(folder, label, whole, parse(whole), path, code)
+            jobs.append(check_unchanged(job, settings))
     return jobs

@@ -1,0 +1,61 @@
+"""Chooses the agent of best.pt: the last one, unless an earlier one is clearly better."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from common.checkpoint import copy_of
+
+TRIAL_EPISODES = 20  # at least, and over at least a twentieth of the steps so far
+
+
+def noise_of(scores: Sequence[float]) -> float:
+    """Their standard deviation, from successive differences so that a trend adds little."""
+    return math.sqrt(np.square(np.diff(scores)).sum() / (2 * max(len(scores) - 1, 1)))
+
+
+class BestAgent:
+    """Keeps a copy of the agent on trial, and scores it by the training episodes that follow.
+
+    An agent is a dict of `model`, `step`, `score`, and `training_episodes` if those gave the score.
+    """
+
+    def __init__(self, model: nn.Module, step: int, peak: dict[str, Any], evaluates: bool) -> None:
+        self.model, self.peak, self.evaluates = model, peak, evaluates
+        self.trial: dict[str, Any] = {"model": copy_of(model), "step": step}
+        self.scores: list[float] = []
+        # The largest of any trial. A lucky trial shows little, since it has missed the rare losses.
+        self.noise = peak.get("noise", 0.0)
+
+    def at_least(self, agent: dict[str, Any]) -> float:
+        """What the agent scores beyond doubt: three standard errors under its score."""
+        return float(agent["score"] - 3 * self.noise / agent.get("training_episodes", 10) ** 0.5)
+
+    @property
+    def goes_by_evaluation(self) -> bool:
+        return self.evaluates and bool(self.peak) and "training_episodes" not in self.peak
+
+    def see(self, step: int, scores: Sequence[float]) -> None:
+        self.scores += scores
+        if len(self.scores) >= TRIAL_EPISODES and step >= 1.05 * self.trial["step"]:
+            self.noise = max(self.noise, noise_of(self.scores))
+            self.trial |= {"score": fmean(self.scores), "training_episodes": len(self.scores)}
+            is_better = not self.peak or self.at_least(self.trial) >= self.at_least(self.peak)
+            if is_better and not self.goes_by_evaluation:
+                self.peak = self.trial
+            self.trial, self.scores = {"model": copy_of(self.model), "step": step}, []
+
+    def evaluated(self, step: int, score: float, model: nn.Module) -> None:
+        if not self.goes_by_evaluation or score >= self.peak["score"]:
+            self.peak = {"model": model, "step": step, "score": score}
+
+    def choose(self, step: int, recent: Sequence[float]) -> dict[str, Any]:
+        score, episodes = fmean(recent or [-math.inf]), max(len(recent), 1)
+        at_most = score + 2 * noise_of(recent) / episodes**0.5
+        if self.goes_by_evaluation or (self.peak and self.at_least(self.peak) > at_most):
+            return self.peak
+        return {"model": self.model, "step": step, "score": score, "training_episodes": episodes}

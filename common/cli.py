@@ -1,0 +1,129 @@
+"""How a command line becomes settings, and a failure an exit code."""
+
+import argparse
+import functools
+import json
+import shlex
+import sys
+import textwrap
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import gymnasium as gym
+
+from common.checkpoint import load_checkpoint, plain_copy
+from common.envs import atari_game, on_atari
+from common.utils import RunError, UsageError, say
+
+Presets = dict[str, dict[str, Any]]
+
+# These belong to one invocation, and are never taken from a checkpoint.
+OF_EVAL = {"video", "render", "deterministic"}
+NEVER_SAVED = OF_EVAL | {"argv", "run_dir", "resume", "max_minutes", "eval"}
+# These say where and for how long to train. A resume may change them, and the learning rates.
+OF_ONE_RUN = {"device", "processes", "parallel_envs", "bfloat16", "target_return"}
+FREE = NEVER_SAVED | OF_ONE_RUN | {"total_steps", "tensorboard", "lr", "critic_lr", "actor_lr"}
+FREE |= {"save_every", "eval_every", "eval_episodes", "save_freq", "print_freq"}
+# The weights depend on these, so --init-from keeps them even under another preset.
+OF_THE_NETWORK = {"network", "dueling", "memory", "lstm_size", "min_variance", "normalize"}
+WITHHELD = "<withheld>"  # in an exported file, in place of a value of --env-kwargs
+
+
+class HelpFormatter(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
+    pass
+
+
+def parse_flags(
+    parser: argparse.ArgumentParser, argv: Sequence[str] | None, script: str, presets: Presets
+) -> argparse.Namespace:
+    """Each overrides the last: the defaults, the preset, a checkpoint's settings, the flags."""
+
+    def refuse(message: str) -> NoReturn:
+        raise UsageError(f"{message}. See --help")
+
+    parser.error = refuse  # type: ignore[method-assign]
+    tables = (f"--preset {name}: {table or 'the defaults'}" for name, table in presets.items())
+    parser.epilog = "\n\n".join(map(textwrap.fill, tables))
+    parser.formatter_class, parser.allow_abbrev = HelpFormatter, False
+    argv, defaults = list(sys.argv[1:] if argv is None else argv), vars(parser.parse_args([]))
+    blank = argparse.Namespace(**dict.fromkeys(defaults))  # so that argparse fills in no default
+    typed = {name: x for name, x in vars(parser.parse_args(argv, blank)).items() if x is not None}
+    if "eval" in typed and typed.keys() & {"resume", "init_from"}:
+        refuse("--eval plays, and --resume and --init-from train: give one of them")
+    if "eval" not in typed and typed.keys() & OF_EVAL:
+        refuse("--video, --render and --deterministic need --eval")
+    if "" in (typed.get(name) for name in ("eval", "init_from", "run_dir", "video")):
+        refuse("a path cannot be empty")  # as from a shell variable that was never set
+    if "resume" in typed and "run_dir" not in typed:
+        refuse("--resume needs --run-dir")
+
+    saved = saved_settings(typed, script, presets)
+    chosen = {name: x for name, x in saved.items() if name in defaults} | typed
+    preset = chosen.get("preset", next(iter(presets)))
+    wants_atari = chosen.get("preset") in (None, "fast") and "general" in presets
+    if wants_atari and not on_atari(argparse.Namespace(**defaults | chosen)):
+        preset = "general"
+    settings = defaults | presets[preset] | chosen
+    return argparse.Namespace(**settings | {"preset": preset, "script": script, "argv": argv})
+
+
+def saved_settings(typed: dict[str, Any], script: str, presets: Presets) -> dict[str, Any]:
+    """Those of the checkpoint that --resume, --eval or --init-from names."""
+    latest = Path(typed.get("run_dir", ""), "latest.pt")
+    resuming = "resume" in typed and latest.exists()
+    if (path := latest if resuming else typed.get("eval", typed.get("init_from"))) is None:
+        return {}
+    checkpoint = load_checkpoint(path, script)
+    saved, dropped = checkpoint["config"], set(NEVER_SAVED)
+    if resuming and checkpoint.get("on_target") and "total_steps" in typed:
+        dropped |= {"target_return"} if typed["total_steps"] > saved["total_steps"] else set()
+    if not resuming:
+        dropped |= FREE if "eval" in typed else OF_ONE_RUN | {"critic_warmup"}
+    starts_anew = not checkpoint["step"] if resuming else "eval" not in typed
+    if starts_anew and typed.get("preset", saved["preset"]) != saved["preset"]:
+        chosen = {name for preset in presets.values() for name in preset}
+        dropped |= chosen if resuming else chosen - OF_THE_NETWORK
+
+    # A file may be a stranger's, so it imports nothing, and hands nothing to the user's own code.
+    if ":" in saved["env"] and "env" not in typed:
+        raise UsageError(f"{path} imports a module. If you trust it, add --env {saved['env']}")
+    if typed.get("env", saved["env"]) != saved["env"]:
+        dropped |= {"env_kwargs", "max_episode_steps"}
+    elif saved["env_kwargs"] and not (resuming or "env_kwargs" in typed or is_harmless(saved)):
+        kwargs = shlex.quote(json.dumps(saved["env_kwargs"]))
+        raise UsageError(f"{path} has arguments. If you trust them, add --env-kwargs {kwargs}")
+    return {name: x for name, x in saved.items() if name not in dropped}
+
+
+def is_harmless(config: dict[str, Any]) -> bool:
+    """Whether its --env-kwargs are all there, and go to a task of Gymnasium's or to Atari."""
+    entry_point = getattr(gym.registry.get(config["env"]), "entry_point", "")
+    built_in = str(entry_point).startswith("gymnasium.") or bool(atari_game(config["env"]))
+    return built_in and WITHHELD not in (config["env_kwargs"] or {}).values()
+
+
+def for_task(args: argparse.Namespace, env_id: str, parse_args: Any) -> argparse.Namespace:
+    """The settings with this task's preset, and whatever a program has changed since parsing."""
+    parsed, wanted = vars(parse_args(args.argv)), vars(parse_args([*args.argv, "--env", env_id]))
+    changed = {k: x for k, x in plain_copy(vars(args)).items() if x != parsed.get(k)}
+    return argparse.Namespace(**wanted | changed | {"env": env_id})
+
+
+def with_exit_code(main: Callable[..., None]) -> Callable[..., int]:
+    """Report an expected failure in one line. A bug keeps its traceback."""
+
+    @functools.wraps(main)
+    def wrapped(argv: Sequence[str] | None = None) -> int:
+        try:
+            main(argv)
+        except SystemExit as stop:  # argparse's, as after --help
+            return int(stop.code or 0)
+        except KeyboardInterrupt as stop:  # Run gives the signal's number. Ctrl-C's is 2
+            return 128 + int(stop.args[0] if stop.args else 2)
+        except (UsageError, gym.error.DependencyNotInstalled, RunError, OSError) as error:
+            say(f"error: {error}")
+            return 1 if isinstance(error, RunError | OSError) else 2
+        return 0
+
+    return wrapped

@@ -1,1 +1,0 @@
-"""What makes a long run safe and pleasant. It knows no algorithm."""
