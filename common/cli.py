@@ -53,9 +53,7 @@ def parse_flags(
         refuse("--eval plays, and --resume and --init-from train: give one of them")
     if "eval" not in typed and typed.keys() & OF_EVAL:
         refuse("--video, --render and --deterministic need --eval")
-    if "" in (typed.get(name) for name in ("eval", "init_from", "run_dir", "video")):
-        refuse("a path cannot be empty")  # as from a shell variable that was never set
-    if "resume" in typed and "run_dir" not in typed:
+    if "resume" in typed and not typed.get("run_dir"):
         refuse("--resume needs --run-dir")
 
     saved = saved_settings(typed, script, presets)

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import functools
-import inspect
 import math
 import os
 import random
@@ -137,11 +136,13 @@ def gym_make(args: argparse.Namespace, render_mode: str | None = None) -> gym.En
 
 def first_reset(env: Any, name: str) -> tuple[Any, Any]:
     """An observation and its info. The old gym's environments take no seed, and give no info."""
-    takes_seed = inspect.signature(getattr(env, "unwrapped", env).reset).parameters.keys()
-    result = isinstance(env, gym.Env) and takes_seed & {"seed", "kwargs"} and env.reset(seed=0)
+    wanted = "a gymnasium.Env whose reset(seed=...) returns (observation, info), unlike the old gym"
+    try:
+        result = isinstance(env, gym.Env) and env.reset(seed=0)
+    except TypeError as error:
+        raise UsageError(f"{name} must be {wanted}: {error}") from error
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None)):
-        wanted = "a gymnasium.Env whose reset(seed=...) returns (observation, info)"
-        raise UsageError(f"{name} must be {wanted}. Is it written for the old gym?")
+        raise UsageError(f"{name} must be {wanted}")
     return result
 
 
@@ -172,7 +173,7 @@ class FlatEnv:
         return flat, float(np.asarray(reward).item()), bool(terminated), bool(truncated)
 
     def numbers_in_info(self) -> dict[str, float]:
-        numbers = {k: x for k, x in self.info.items() if isinstance(x, Real | np.bool_)}
+        numbers = {k: x for k, x in (self.info or {}).items() if isinstance(x, Real | np.bool_)}
         return {str(key): float(x) for key, x in numbers.items() if math.isfinite(x)}
 
     def flat(self, observation: Any, info: Any, terminated: bool = False) -> np.ndarray:

@@ -11,6 +11,7 @@ import shlex
 import sys
 import time
 from collections import deque
+from datetime import datetime
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any, NamedTuple, Self
@@ -53,10 +54,8 @@ class Run(contextlib.ExitStack):
         self.make_env, self.launched, self.stop = make_env, time.monotonic(), StopFlag()
         settings = {name: x for name, x in vars(args).items() if name != "argv"}
         self.config = json.loads(json.dumps(settings, default=str))
-        name = f"{args.script}-{args.env}-{args.seed}-{time.strftime('%Y%m%d-%H%M%S')}"
+        name = f"{args.script}-{args.env}-{args.seed}-{datetime.now():%Y%m%d-%H%M%S.%f}"[:-3]
         self.folder = Path(args.run_dir or "runs/" + re.sub(r"[^\w.-]+", "_", name)).absolute()
-        while not args.run_dir and self.folder.exists():  # two runs in one second
-            self.folder = Path(f"{self.folder}+")
         if args.tensorboard and not importlib.util.find_spec("tensorboard"):
             raise UsageError("--tensorboard needs an extra: pip install tensorboard")
         saved = self.read_folder()

@@ -55,7 +55,8 @@ def test_an_ablation_takes_its_ingredient_out(script, name, catch):
     edited, whole = runpy.run_path("edited.py"), vars(importlib.import_module(script))
     if flags := ablate.INGREDIENTS[script][name].flags.split():
         classic, fast = (vars(whole["parse_args"](["--preset", p])) for p in ("classic", "fast"))
-        changed = vars(edited["parse_args"](["--preset", "fast", *flags])).items() - fast.items()
+        ablated = vars(edited["parse_args"](["--preset", "fast", *flags]))
+        changed = [(k, x) for k, x in ablated.items() if x != fast[k] and k != "argv"]
         plainer = [*classic.items(), ("n_step", 6)]  # n held midway
         assert changed and all(setting in plainer for setting in changed)
         return

@@ -424,8 +424,8 @@ class FirstFailure:
             in_test = [entry for entry in call.excinfo.traceback if entry.path == item.path]
             line = " ".join(str(in_test[-1].statement).split())
             lines = str(call.excinfo.value).strip().split("\n")
-            from_a_worker = lines[0] == "in a worker:"  # then its traceback follows
-            message = " ".join(" ".join([lines[0], *lines[-1:] * from_a_worker]).split())
+            cause = [line for line in lines[1:] if re.match(r"\w+Error", line)]  # a worker's
+            message = " ".join(" ".join([lines[0], *cause]).split())
             self.file.write_text(f"{call.excinfo.typename}: {message} | at {line}", "utf-8")
 
 

@@ -79,7 +79,7 @@ def test_the_wrong_kind_of_environment_names_the_script_that_suits_it(refused, s
         ("--eval a.pt --resume", "one of them"),
         ("--eval missing.pt", "no checkpoint"),
         ("--eval .", "no checkpoint"),
-        ("--run-dir=", "empty"),
+        ("--resume --run-dir=", "needs --run-dir"),
         ("--render", "--eval"),
     ],
 )
