@@ -15,7 +15,7 @@ endif
 
 # Train until the agent wins Pong, then film a game. If interrupted, it goes on where it was.
 demo: .venv/.installed
-	$(BIN)/python ddqn_atari.py --env Pong --preset fast --target-return 18 --resume --run-dir $(DEMO)
+	$(BIN)/python ddqn_atari.py --env Pong --target-return 18 --resume --run-dir $(DEMO)
 	$(BIN)/python ddqn_atari.py --eval $(DEMO) --eval-episodes 1 --video $(DEMO)/pong.mp4
 	@echo "See $(DEMO)/curve.png and $(DEMO)/pong.mp4"
 

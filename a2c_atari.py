@@ -6,12 +6,12 @@ things went than the critic expected, and move the critic towards what happened:
     R = r_0 + gamma r_1 + ... + gamma^T V(s_T)        advantage = R - V(s)
     loss = -advantage * log pi(a | s) + 0.5 * advantage^2 - 0.01 * entropy(pi)
 
-    python a2c_atari.py --env Pong --preset fast --target-return 18 --run-dir runs/a2c-pong
+    python a2c_atari.py --env Pong --target-return 18 --run-dir runs/a2c-pong
     python a2c_atari.py --eval runs/a2c-pong --eval-episodes 1 --video pong.mp4
     python a2c_atari.py --env CartPole-v1
 
-Unlike the paper, one learner steps all the games together, with DQN's larger network and a constant
-learning rate. `--preset fast` has a small network, Adam, and a falling rate and entropy bonus.
+Unlike the paper, one learner steps all the games together. `--preset classic` has DQN's network and
+RMSprop. The default, `fast`, has a small network, Adam, and a decaying rate and entropy bonus.
 Any task but Atari gets the `general` preset, which also normalises observations and rewards.
 
 Shapes: T steps in a rollout, N games, A actions.
@@ -38,28 +38,30 @@ from torch import Tensor, nn
 
 from common.atari import AtariBatch
 from common.cli import parse_flags, with_exit_code
-from common.encoder import ActionScores, Convolutions, use_bfloat16
+from common.encoder import ActionScores, Convolutions
 from common.envs import DiscreteBatch, Envs, Episode, MakeEnv, Report, on_atari
 from common.evaluate import BasePolicy, play
 from common.flags import count, decay_rate, fraction, non_negative, positive, shared_flags, up_to
 from common.migrate import retired_networks
+from common.networks import evaluation_mode, place_on, use_bfloat16
 from common.normalize import AtariNormalizer, Encoder, Normalizer
 from common.run import Run
 from common.spaces import Spaces
-from common.utils import inverse_time_decay, linear_decay, loss_report, place_on, use_threads
+from common.utils import inverse_time_decay, linear_decay, loss_report, use_threads
 
 SCRIPT = "a2c_atari"
 
 # fmt: off
 PRESETS: dict[str, dict[str, Any]] = {
-    "classic": {},  # the defaults of the flags below
-    "fast": {  # Pong in minutes
-        "network": "small", "entropy_loss_coefficient": 0.02, "entropy_decay_over": 450_000,
-        "optimizer": "adam", "lr": 2e-3, "lr_halved_at": 500_000, "total_steps": 4_000_000,
+    "fast": {},  # Pong in minutes: the defaults of the flags below
+    "classic": {  # close to the paper
+        "network": None, "entropy_loss_coefficient": 0.01, "entropy_decay_over": 0,
+        "optimizer": "rmsprop", "lr": 7e-4, "lr_halved_at": 0, "total_steps": 10_000_000,
     },
-    "general": {  # any task but Atari
-        "num_steps": 8, "entropy_loss_coefficient": 0.04, "entropy_halved_at": 30_000,
-        "optimizer": "adam", "lr": 1e-3, "lr_halved_at": 300_000, "total_steps": 1_500_000,
+    "general": {  # the default on any task but Atari
+        "network": "dense", "num_steps": 8, "entropy_loss_coefficient": 0.04,
+        "entropy_halved_at": 30_000, "entropy_decay_over": 0,
+        "lr": 1e-3, "lr_halved_at": 300_000, "total_steps": 1_500_000,
         "critic_loss_coefficient": 0.1,  # so that the critic leaves the shared layers to the actor
         "optimizer_eps": 5e-4,  # so that steps shrink once the task is solved
     },
@@ -74,27 +76,27 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--gamma", type=fraction, default=0.99, help="discount")
     add("--actor-loss-coefficient", type=non_negative, default=1.0, help="times the policy loss")
     add("--critic-loss-coefficient", type=non_negative, default=0.5, help="times (R - V)^2")
-    add("--entropy-loss-coefficient", type=non_negative, default=0.01, help="times the entropy")
+    add("--entropy-loss-coefficient", type=non_negative, default=0.02, help="times the entropy")
     add("--entropy-halved-at", type=count, default=0, help="step at which it has halved; 0 never")
-    add("--entropy-decay-over", type=count, default=0, help="steps of a linear decay; 0 for none")
-    add("--optimizer", choices=["rmsprop", "adam"], default="rmsprop", help="update rule")
-    add("--lr", type=positive, default=7e-4, help="learning rate")
+    add("--entropy-decay-over", type=count, default=450_000, help="a linear decay; 0 for none")
+    add("--optimizer", choices=["rmsprop", "adam"], default="adam", help="update rule")
+    add("--lr", type=positive, default=2e-3, help="learning rate")
     add("--anneal-lr", action=switch, default=False, help="lower it to 0 at --total-steps")
-    add("--lr-halved-at", type=count, default=0, help="N in lr / (1 + step / N); 0 for never")
+    add("--lr-halved-at", type=count, default=500_000, help="N in lr / (1 + step / N), or 0")
     add("--beta2", type=decay_rate, default=0.99, help="decay of squared gradients")
     add("--optimizer-eps", type=positive, default=1e-5, help="added to the denominator")
     add("--max-grad-norm", type=positive, default=0.5, help="clips the gradient's norm")
     add("--entropy-floor", type=fraction, default=0.05, help="what --entropy-decay-over leaves")
-    add("--network", choices=list(NETWORKS), help="the encoder: nature, or off Atari dense")
+    add("--network", choices=list(NETWORKS), default="small", help="the encoder")
     add("--save-freq", type=count, default=0, help="updates between update-<N>.pt; 0 for none")
     add("--print-freq", type=count, default=0, help="updates between reports; 0 for 5 seconds")
     add("--action-masks", action=switch, default=True, help="obey one, if the task has one")
     add("--bfloat16", action=switch, default=False, help="for the encoder, if supported")
     add("--parallel-envs", action=switch, default=False, help="a process a copy, off Atari")
     add("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="auto tries CUDA")
-    parser.set_defaults(env="BreakoutNoFrameskip-v4", seed=42, total_steps=10_000_000)
+    parser.set_defaults(env="BreakoutNoFrameskip-v4", seed=42, total_steps=4_000_000)
     args = parse_flags(parser, argv, SCRIPT, PRESETS)
-    if args.network is None:
+    if args.network is None:  # the classic preset
         args.network = "nature" if on_atari(args) else "dense"
     return args
 
@@ -205,7 +207,7 @@ def collect_rollout(
         result = envs.step(action)  # an episode that ends is reset at once
         cut_value = torch.zeros_like(value)
         if result.truncated.any():  # a time limit: bootstrap from the final observation
-            with torch.no_grad():
+            with evaluation_mode(network):
                 final = torch.from_numpy(result.final_observation[result.truncated])
                 _, final_value = network(final)
             cut_value[result.truncated] = final_value
@@ -220,7 +222,7 @@ def collect_rollout(
         record["cut_values"].append(cut_value)
         observation = result.observation
         episodes += result.episodes
-    with torch.no_grad():
+    with evaluation_mode(network):
         _, last_value = network(torch.from_numpy(observation))
     fields = {name: torch.stack(steps).to(last_value.device) for name, steps in record.items()}
     return Rollout(**fields, last_value=last_value), observation, episodes

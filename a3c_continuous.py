@@ -22,7 +22,6 @@ As one file: python tools/bundle.py a3c_continuous.py -o my_gaussian.py
 """
 
 import argparse
-import copy
 import functools
 import math
 import sys
@@ -41,6 +40,7 @@ from common.encoder import Convolutions
 from common.envs import Envs, Episode, GymBatch, MakeEnv, Report
 from common.evaluate import BasePolicy, play
 from common.flags import decay_rate, fraction, non_negative, positive, real, shared_flags, up_to
+from common.networks import copy_sharing_statistics, evaluation_mode
 from common.normalize import Normalizer, ReturnScaler
 from common.run import Run
 from common.shared_adam import Adams, SharedAdam
@@ -159,7 +159,7 @@ def collect_rollout(
         result = envs.step(action.numpy())  # the batch clips it, and maps -1..1 onto the Box
         cut_value = torch.zeros_like(value)
         if result.truncated.any():  # bootstrap from the final observation, before memory is reset
-            with torch.no_grad():
+            with evaluation_mode(network):
                 final = torch.from_numpy(result.final_observation[result.truncated])
                 _, _, final_value, _ = network(final, memory[:, result.truncated])
             cut_value[result.truncated] = final_value
@@ -176,7 +176,7 @@ def collect_rollout(
         record["cut_values"].append(cut_value)
         observation = result.observation
         episodes += result.episodes
-    with torch.no_grad():
+    with evaluation_mode(network):
         _, _, last_value, _ = network(torch.from_numpy(observation), memory)
     fields = {name: torch.stack(steps) for name, steps in record.items()}
     memory = memory.detach()  # truncated backpropagation through time
@@ -267,7 +267,7 @@ def learn(
     With several workers `step` is a tensor, which the caller keeps at their total count.
     """
     shared, optimizer = agent
-    local = copy.deepcopy(shared)
+    local = copy_sharing_statistics(shared)  # every worker adds to the same ones
     torch.manual_seed(seed)
     observation = envs.reset(seed, stagger=True)  # so that episodes do not all end together
     memory = torch.zeros(2, envs.num_envs, MEMORY_SIZE)

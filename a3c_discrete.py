@@ -7,11 +7,11 @@ shared weights without waiting for one another. The advantage is GAE (Schulman e
     loss = sum_t -advantage_t log pi(a_t) + 0.5 (R_t - V(s_t))^2 / 2 - 0.01 entropy(pi_t)
 
     python a3c_discrete.py --env CartPole-v1 --total-steps 3e5 --run-dir runs/pole
-    python a3c_discrete.py --env Pong --preset fast --target-return 18 --run-dir runs/a3c-pong
+    python a3c_discrete.py --env Pong --target-return 18 --run-dir runs/a3c-pong
     python a3c_discrete.py --eval runs/a3c-pong --eval-episodes 1 --video pong.mp4
 
 Unlike the paper, the memory is a GRU, the optimiser a shared Adam, and a game at most 10,000 steps.
-`--preset fast` uses the smaller `motion` network, and a worker a core with many environments each.
+The default preset, `fast`, has a small network, and a worker a core with many environments each.
 Any task but Atari gets the `general` preset, which also normalises observations and rewards.
 
 Shapes: T steps in a rollout, N environments in a worker, A actions.
@@ -20,7 +20,6 @@ As one file: python tools/bundle.py a3c_discrete.py -o my_a3c.py
 """
 
 import argparse
-import copy
 import functools
 import sys
 from collections import defaultdict
@@ -35,62 +34,63 @@ from torch import Tensor, nn
 
 from common.atari import AtariBatch
 from common.cli import parse_flags, with_exit_code
-from common.encoder import ActionScores, Convolutions, MotionConv, use_bfloat16
+from common.encoder import ActionScores, Convolutions, MotionConv
 from common.envs import DiscreteBatch, Envs, Episode, MakeEnv, Report, on_atari
 from common.evaluate import BasePolicy, play
 from common.flags import count, decay_rate, fraction, non_negative, positive, shared_flags, up_to
 from common.migrate import retired_networks
+from common.networks import copy_sharing_statistics, evaluation_mode, place_on, use_bfloat16
 from common.normalize import AtariNormalizer, Encoder, Normalizer
 from common.run import Run
 from common.shared_adam import SharedAdam
 from common.spaces import Spaces
-from common.utils import cpu_count, inverse_time_decay, linear_decay, loss_report, place_on
+from common.utils import cpu_count, inverse_time_decay, linear_decay, loss_report
 from common.workers import learn_in_workers
 
 SCRIPT = "a3c_discrete"
 
 # fmt: off
 PRESETS: dict[str, dict[str, Any]] = {
-    "classic": {},  # the defaults of the flags below
-    "fast": {  # Pong in minutes
-        "network": "motion", "num_envs": 16, "num_steps": 5, "life_ends_return": True,
-        "critic_loss_coefficient": 1.0, "entropy_loss_coefficient": 0.02,
-        "entropy_halved_at": 200_000, "lr": 1e-3, "lr_halved_at": 1_000_000, "beta1": 0.5,
-        "beta2": 0.99, "optimizer_eps": 5e-5, "max_grad_norm": 2.5, "total_steps": 4_000_000,
-        "bfloat16": True, "processes": cpu_count(),
+    "fast": {},  # Pong in minutes: the defaults of the flags below
+    "classic": {
+        "network": None, "processes": 1, "num_envs": 1, "num_steps": 4, "life_ends_return": False,
+        "critic_loss_coefficient": 0.5, "entropy_loss_coefficient": 0.01, "entropy_halved_at": 0,
+        "lr": 1e-4, "lr_halved_at": 0, "beta1": 0.9, "beta2": 0.999, "optimizer_eps": 1e-8,
+        "max_grad_norm": 40.0, "total_steps": 40_000_000, "bfloat16": False,
     },
-}
-PRESETS["general"] = PRESETS["fast"] | {  # any task but Atari
-    "critic_loss_coefficient": 0.2, "entropy_loss_coefficient": 0.04, "entropy_halved_at": 30_000,
-    "lr_halved_at": 300_000, "total_steps": 1_500_000, "bfloat16": False, "network": "dense",
+    "general": {  # the default on any task but Atari
+        "network": "dense", "critic_loss_coefficient": 0.2, "entropy_loss_coefficient": 0.04,
+        "entropy_halved_at": 30_000, "lr_halved_at": 300_000, "total_steps": 1_500_000,
+        "bfloat16": False,
+    },
 }
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, parents=[shared_flags(PRESETS)])
     add, switch = parser.add_argument, argparse.BooleanOptionalAction
-    add("--network", choices=list(NETWORKS), help="deep, or off Atari dense-no-skip")
-    add("--processes", type=up_to(512), default=1, help="workers")
-    add("--num-envs", type=up_to(4_096), default=1, help="environments in each worker")
-    add("--num-steps", type=up_to(100_000), default=4, help="steps in a rollout")
+    add("--network", choices=list(NETWORKS), default="motion", help="the encoder and the GRU")
+    add("--processes", type=up_to(512), default=cpu_count(), help="workers")
+    add("--num-envs", type=up_to(4_096), default=16, help="environments in each worker")
+    add("--num-steps", type=up_to(100_000), default=5, help="steps in a rollout")
     add("--gamma", type=fraction, default=0.99, help="discount")
     add("--gae-lambda", type=fraction, default=1.0, help="0 trusts V, 1 the rewards")
-    add("--critic-loss-coefficient", type=non_negative, default=0.5, help="times (R - V)^2 / 2")
-    add("--entropy-loss-coefficient", type=non_negative, default=0.01, help="times the entropy")
-    add("--entropy-halved-at", type=count, default=0, help="step at which it has halved; 0 never")
-    add("--lr", type=positive, default=1e-4, help="learning rate")
+    add("--critic-loss-coefficient", type=non_negative, default=1.0, help="times (R - V)^2 / 2")
+    add("--entropy-loss-coefficient", type=non_negative, default=0.02, help="times the entropy")
+    add("--entropy-halved-at", type=count, default=200_000, help="a step, or 0 for never")
+    add("--lr", type=positive, default=1e-3, help="learning rate")
     add("--anneal-lr", action=switch, default=False, help="lower it to 0 at --total-steps")
-    add("--lr-halved-at", type=count, default=0, help="N in lr / (1 + step / N); 0 for never")
-    add("--beta1", type=decay_rate, default=0.9, help="Adam's decay of gradients")
-    add("--beta2", type=decay_rate, default=0.999, help="decay of squared gradients")
-    add("--optimizer-eps", type=positive, default=1e-8, help="added to the denominator")
-    add("--max-grad-norm", type=positive, default=40.0, help="clips the gradient's norm")
-    add("--life-ends-return", action=switch, default=False, help="a lost Atari life is terminal")
+    add("--lr-halved-at", type=count, default=1_000_000, help="N in lr / (1 + step / N), or 0")
+    add("--beta1", type=decay_rate, default=0.5, help="Adam's decay of gradients")
+    add("--beta2", type=decay_rate, default=0.99, help="decay of squared gradients")
+    add("--optimizer-eps", type=positive, default=5e-5, help="added to the denominator")
+    add("--max-grad-norm", type=positive, default=2.5, help="clips the gradient's norm")
+    add("--life-ends-return", action=switch, default=True, help="a lost Atari life is terminal")
     add("--action-masks", action=switch, default=True, help="obey one, if the task has one")
-    add("--bfloat16", action=switch, default=False, help="for the encoder, if supported")
-    parser.set_defaults(env="Breakout-v4", total_steps=40_000_000)
+    add("--bfloat16", action=switch, default=True, help="for the encoder, if supported")
+    parser.set_defaults(env="Breakout-v4", total_steps=4_000_000)
     args = parse_flags(parser, argv, SCRIPT, PRESETS)
-    if args.network is None:
+    if args.network is None:  # the classic preset
         args.network = "deep" if on_atari(args) else "dense-no-skip"
     return args
 
@@ -211,7 +211,7 @@ def collect_rollout(
         result = envs.step(action)  # an episode that ends is reset at once
         cut_value = torch.zeros_like(value)
         if result.truncated.any():  # bootstrap from the final observation, before memory is reset
-            with torch.no_grad():
+            with evaluation_mode(network):
                 final = torch.from_numpy(result.final_observation[result.truncated])
                 _, final_value, _ = network(final, memory[result.truncated])
             cut_value[result.truncated] = final_value
@@ -227,7 +227,7 @@ def collect_rollout(
         record["cut_values"].append(cut_value)
         observation = result.observation
         episodes += result.episodes
-    with torch.no_grad():
+    with evaluation_mode(network):
         _, last_value, _ = network(torch.from_numpy(observation), memory)
     fields = {name: torch.stack(steps) for name, steps in record.items()}
     memory = memory.detach()  # truncated backpropagation through time
@@ -320,8 +320,8 @@ def learn(
     With several workers `step` is a tensor, which the caller keeps at their total count.
     """
     shared, optimizer = agent
-    local, rng = copy.deepcopy(shared), np.random.default_rng(seed)
-    local.normalizer = shared.normalizer  # every worker adds to the same statistics
+    local = copy_sharing_statistics(shared)  # every worker adds to the same ones
+    rng = np.random.default_rng(seed)
     observation, memory = envs.reset(seed), torch.zeros(envs.num_envs, local.memory_size)
     rollout_steps = envs.num_envs * args.num_steps
     while True:

@@ -5,14 +5,14 @@ high, so Double DQN lets the online network choose the action and the target net
 
     y = r + gamma * Q_target(s', argmax_a Q_online(s', a))
 
-    python ddqn_atari.py --env Pong --preset fast --target-return 18 --run-dir runs/pong
+    python ddqn_atari.py --env Pong --target-return 18 --run-dir runs/pong
     python ddqn_atari.py --eval runs/pong --eval-episodes 1 --video pong.mp4
     python ddqn_atari.py --env CartPole-v1
 
-Unlike the paper, Atari's defaults run 10M steps rather than 50M, use Adam rather than RMSprop, and
-go on lowering epsilon below 0.1. `--preset fast` adds a small pooling network, a dueling head,
-n-step returns, advantage learning, many games at once and a soft target, and lets n and lr fall.
-Any other task gets the `general` preset, which also normalises observations and rewards.
+`--preset classic` is close to the paper. The default, `fast`, adds a small pooling network, a
+dueling head, n-step returns, advantage learning, many games at once and a soft target, and lets n
+and the learning rate decay. Any task but Atari gets the `general` preset, which also normalises
+observations and rewards.
 
 Shapes: N games, B transitions in a batch, n steps in a transition, A actions.
 
@@ -20,7 +20,6 @@ As one file: python tools/bundle.py ddqn_atari.py -o my_ddqn.py
 """
 
 import argparse
-import copy
 import math
 import os
 import sys
@@ -38,35 +37,37 @@ from torch import Tensor, nn
 
 from common.atari import AtariBatch
 from common.cli import parse_flags, with_exit_code
-from common.encoder import ActionScores, Convolutions, use_bfloat16
+from common.encoder import ActionScores, Convolutions
 from common.envs import DiscreteBatch, Envs, MakeEnv, Report, on_atari
 from common.evaluate import BasePolicy, play
 from common.flags import count, decay_rate, fraction, positive, shared_flags, size, up_to
-from common.frame_replay import FrameReplay, Transitions
 from common.migrate import retired_networks
+from common.networks import copy_sharing_statistics, evaluation_mode, place_on, use_bfloat16
 from common.normalize import AtariNormalizer, Encoder, Normalizer
+from common.replay import FrameReplay, Transitions
 from common.run import Run
 from common.spaces import Spaces
-from common.utils import cpu_count, inverse_time_decay, linear_decay, place_on, use_threads
+from common.utils import cpu_count, inverse_time_decay, linear_decay, use_threads
 
 SCRIPT = "ddqn_atari"
 EVALUATION_EPSILON = 0.001
 
 # fmt: off
 PRESETS: dict[str, dict[str, Any]] = {
-    "classic": {},  # the defaults of the flags below
-    "fast": {  # Pong in minutes
-        "network": "pooled", "dueling": True, "num_envs": 32, "target_tau": 0.05,
-        "n_step": 10, "n_step_min": 3, "n_step_decay_over": 350_000,
-        "buffer_size": 100_000, "warmup": 4_000, "batch_size": 64, "train_every": 32,
-        "lr": 1e-3, "lr_halved_at": 300_000, "eps_min": 0.003, "eps_decay_over": 15_000,
-        "gap_weight": 0.7, "sync_every": 1_000, "total_steps": 4_000_000, "bfloat16": True,
+    "fast": {},  # Pong in minutes: the defaults of the flags below
+    "classic": {  # close to the paper
+        "network": None, "dueling": False, "gap_weight": 0.0, "num_envs": 1, "bfloat16": False,
+        "n_step": 1, "n_step_min": 1, "n_step_decay_over": 0, "target_tau": 0.0,
+        "buffer_size": 1_000_000, "warmup": 50_000, "batch_size": 32, "train_every": 4,
+        "sync_every": 10_000, "eps_min": 0.1, "eps_decay_over": 1_000_000,
+        "lr": 1e-4, "lr_halved_at": 0, "total_steps": 10_000_000,
     },
-    "general": {  # any task but Atari
-        "dueling": True, "num_envs": 16, "n_step": 5, "target_tau": 0.02,
-        "buffer_size": 100_000, "warmup": 1_000, "batch_size": 64, "train_every": 16,
-        "lr": 1e-3, "lr_halved_at": 100_000, "eps_min": 0.02, "eps_decay_over": 20_000,
-        "total_steps": 400_000,
+    "general": {  # the default on any task but Atari
+        "network": "dense", "gap_weight": 0.0, "num_envs": 16, "bfloat16": False,
+        "n_step": 5, "n_step_min": 1, "n_step_decay_over": 0, "target_tau": 0.02,
+        "warmup": 1_000, "train_every": 16, "sync_every": 10_000, "total_steps": 400_000,
+        "eps_min": 0.02, "eps_decay_over": 20_000, "lr_halved_at": 100_000,
+        "huber_threshold": 1_000.0,  # capping a rare large loss would make a bad bet look good
     },
 }
 
@@ -74,42 +75,43 @@ PRESETS: dict[str, dict[str, Any]] = {
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, parents=[shared_flags(PRESETS)])
     add, switch = parser.add_argument, argparse.BooleanOptionalAction
-    add("--dueling", action=switch, default=False, help="learn Q as value plus advantage")
+    add("--dueling", action=switch, default=True, help="learn Q as value plus advantage")
     add("--double", action=switch, default=True, help="--no-double is plain DQN")
-    add("--gap-weight", type=decay_rate, default=0.0, help="advantage learning's alpha; 0 for none")
-    add("--num-envs", type=up_to(4_096), default=1, help="games at once; steps count over all")
-    add("--n-step", type=up_to(10_000), default=1, help="rewards summed before bootstrapping")
-    add("--n-step-decay-over", type=count, default=0, help="steps of its linear decay; 0 for none")
-    add("--n-step-min", type=up_to(10_000), default=1, help="where the decay of n stops")
+    add("--gap-weight", type=decay_rate, default=0.7, help="advantage learning's alpha; 0 for none")
+    add("--num-envs", type=up_to(4_096), default=32, help="games at once; steps count over all")
+    add("--n-step", type=up_to(10_000), default=10, help="rewards summed before bootstrapping")
+    add("--n-step-decay-over", type=count, default=350_000, help="steps of its decay; 0 for none")
+    add("--n-step-min", type=up_to(10_000), default=3, help="where the decay of n stops")
     add("--gamma", type=fraction, default=0.99, help="discount")
-    add("--buffer-size", type=size, default=1_000_000, help="steps in the replay memory")
-    add("--warmup", type=count, default=50_000, help="random steps before the first update")
-    add("--batch-size", type=up_to(100_000), default=32, help="transitions in an update")
-    add("--train-every", type=size, default=4, help="steps between updates")
-    add("--target-tau", type=fraction, default=0.0, help="soft target updates; 0 for hard copies")
-    add("--sync-every", type=size, default=10_000, help="steps between copies, if --target-tau 0")
+    add("--huber-threshold", type=positive, default=1.0, help="errors up to this are squared")
+    add("--interactions", type=up_to(1_024, 0), default=16, help="of a MultiDiscrete's parts")
+    add("--buffer-size", type=size, default=100_000, help="steps in the replay memory")
+    add("--warmup", type=count, default=4_000, help="random steps before the first update")
+    add("--batch-size", type=up_to(100_000), default=64, help="transitions in an update")
+    add("--train-every", type=size, default=32, help="steps between updates")
+    add("--target-tau", type=fraction, default=0.05, help="soft target updates; 0 for hard copies")
+    add("--sync-every", type=size, default=1_000, help="steps between copies, if --target-tau 0")
     add("--eps-initial", type=fraction, default=1.0, help="epsilon when the warm-up ends")
-    add("--eps-min", type=fraction, default=0.1, help="epsilon after a quick linear decay")
-    add("--eps-decay-over", type=count, default=1_000_000, help="steps of that decay")
+    add("--eps-min", type=fraction, default=0.003, help="epsilon after a quick linear decay")
+    add("--eps-decay-over", type=count, default=15_000, help="steps of that decay")
     add("--eps-final", type=fraction, default=0.01, help="after a slow decay, if under --eps-min")
     add("--eps-final-over", type=count, default=24_000_000, help="steps of that decay")
     add("--optimizer", choices=["adam", "rmsprop"], default="adam", help="update rule")
-    add("--lr", type=positive, default=1e-4, help="learning rate")
-    add("--lr-halved-at", type=count, default=0, help="N in lr / (1 + step / N); 0 for never")
+    add("--lr", type=positive, default=1e-3, help="learning rate")
+    add("--lr-halved-at", type=count, default=300_000, help="N in lr / (1 + step / N), or 0")
     add("--optimizer-eps", type=positive, default=1e-5, help="added to the denominator")
     add("--beta2", type=decay_rate, help="decay of squared gradients: 0.999, or RMSprop's 0.95")
     add("--momentum", type=decay_rate, default=0.0, help="RMSprop's momentum")
     add("--centered", action=switch, default=False, help="centred RMSprop")
-    add("--network", choices=list(NETWORKS), help="the encoder: nature, or off Atari dense")
+    add("--network", choices=list(NETWORKS), default="pooled", help="the encoder")
     add("--action-masks", action=switch, default=True, help="obey one, if the task has one")
-    add("--bfloat16", action=switch, default=False, help="for the encoder, if supported")
+    add("--bfloat16", action=switch, default=True, help="for the encoder, if supported")
     add("--parallel-envs", action=switch, default=False, help="a process a copy, off Atari")
     add("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="auto tries CUDA")
-    parser.set_defaults(env="BreakoutNoFrameskip-v4", total_steps=10_000_000)
-    parser.set_defaults(save_every=50_000)
+    parser.set_defaults(env="BreakoutNoFrameskip-v4", total_steps=4_000_000, save_every=50_000)
     parser.set_defaults(return_scaling="optimistic")  # off Atari, untried actions look promising
     args = parse_flags(parser, argv, SCRIPT, PRESETS)
-    if args.network is None:
+    if args.network is None:  # the classic preset
         args.network = "nature" if on_atari(args) else "dense"
     if args.beta2 is None:
         args.beta2 = 0.999 if args.optimizer == "adam" else 0.95
@@ -184,13 +186,21 @@ class QNetwork(nn.Module):
         if args.network == "nature":  # with no LayerNorm, the weights' scale matters
             init_orthogonal(self.trunk, gain=math.sqrt(2))
         init_orthogonal(self.head, gain=1.0 if args.network == "nature" else 0.01)
+        # A sum over a MultiDiscrete's parts is quick to learn, but misses how they interact.
+        self.joint = None
+        if len(spaces.nvec) > 1 and args.interactions:
+            narrow = nn.Linear(features, args.interactions)
+            self.joint = nn.Sequential(narrow, nn.Linear(args.interactions, spaces.actions))
+            init_orthogonal(self.joint, gain=0.01)
 
     def forward(self, observation: Tensor) -> Tensor:
-        q = self.head(self.trunk(self.normalizer(observation)))
+        features = self.trunk(self.normalizer(observation))
+        q = self.head(features)
         if self.dueling:
             value, advantage = q[:, :1], q[:, 1:]  # (N, 1), (N, A)
             q = value + advantage - advantage.mean(dim=1, keepdim=True)
-        return self.actions(q, observation)
+        q = self.actions(q, observation)
+        return q + self.joint(features) if self.joint else q
 
 
 class Agent(NamedTuple):
@@ -215,7 +225,6 @@ def epsilon_at(step: int, warmup: int, initial: float, *falls: tuple[float, int]
     return epsilon
 
 
-@torch.no_grad()
 def epsilon_greedy(
     network: QNetwork, observation: np.ndarray, epsilon: float, rng: np.random.Generator
 ) -> np.ndarray:
@@ -223,7 +232,8 @@ def epsilon_greedy(
     action = network.actions.random(observation, rng)  # (N,) legal ones
     greedy = rng.random(len(observation)) >= epsilon
     if greedy.any():
-        best = network(torch.tensor(observation)).argmax(dim=1).cpu().numpy()
+        with evaluation_mode(network):
+            best = network(torch.tensor(observation)).argmax(dim=1).cpu().numpy()
         action = np.where(greedy, best, action)
     return action
 
@@ -262,7 +272,12 @@ def action_gap(all_q: Tensor, q: Tensor) -> Tensor:
 
 
 def update(
-    agent: Agent, batch: Transitions, gamma: float, double: bool, gap_weight: float = 0.0
+    agent: Agent,
+    batch: Transitions,
+    gamma: float,
+    double: bool,
+    gap_weight: float = 0.0,
+    huber_threshold: float = 1.0,
 ) -> dict[str, float]:
     """One gradient step on the mean Huber loss between Q(s, a) and its n-step target.
 
@@ -280,7 +295,7 @@ def update(
     all_q = online(batch.observation)  # (B, A)
     q = all_q.gather(1, batch.action.unsqueeze(1)).squeeze(1)  # (B,)
     y = y - gap_weight * action_gap(all_q, q)  # 0 in the paper
-    loss = nn.functional.huber_loss(q, y)
+    loss = nn.functional.huber_loss(q, y, delta=huber_threshold)
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
@@ -321,6 +336,7 @@ def learn(
     rng, device = np.random.default_rng(seed), next(online.parameters()).device
     quick_fall = args.eps_min, args.eps_decay_over
     slow_fall = min(args.eps_final, args.eps_min), args.eps_final_over
+    loss_settings = args.gamma, args.double, args.gap_weight, args.huber_threshold
     if replay is None:  # `train` brings one, which it saves
         replay = FrameReplay(args.buffer_size, envs.num_envs, envs.spaces, args.n_step)
     observation = envs.reset(seed)
@@ -336,7 +352,7 @@ def learn(
             for _ in range(times_due(args.train_every, step, envs.num_envs)):
                 batch = replay.sample(args.batch_size, rng, device)
                 batch = batch.rescaled(online.normalizer)  # Atari's rewards are clipped to -1..1
-                losses = update(agent, batch, args.gamma, args.double, args.gap_weight)
+                losses = update(agent, batch, *loss_settings)
                 if args.target_tau:
                     soft_update(target, online, args.target_tau)
 
@@ -379,8 +395,7 @@ def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
     place_on(args.device, online)
     if args.bfloat16:
         use_bfloat16(online.trunk)
-    target = copy.deepcopy(online)
-    target.normalizer = online.normalizer  # both must read an observation alike
+    target = copy_sharing_statistics(online).eval()  # both must read an observation alike
     player = target if args.target_tau else online  # an average of recent weights is steadier
     return Agent(player, online, target, make_optimizer(online, args))
 
@@ -402,9 +417,9 @@ def train(args: argparse.Namespace, make_env: MakeEnv | None = None) -> Path:
             return run.folder
         args = run.args
         envs = run.enter_context(closing(build_envs(args, make_env)))
-        agent = build_agent(args, envs, run.seed)
         capacity = min(args.buffer_size, args.total_steps)
         replay = FrameReplay(capacity, envs.num_envs, envs.spaces, args.n_step)
+        agent = build_agent(args, envs, run.seed)
         run.start(envs, agent, replay)  # which loads --resume or --init-from
         reports = learn(args, envs, agent, run.seed, run.step, replay)
         while run.running:

@@ -5,9 +5,9 @@ an LSTM, and both are trained through time on replayed stretches of episodes:
 
     critic: Q(h_t, a_t) -> r_t + gamma Q'(h_t+1, mu'(h_t+1))        actor: maximise Q(h_t, mu(h_t))
 
-    python rdpg.py --hide-velocity --run-dir runs/rdpg
+    python rdpg.py --hide-velocity --total-steps 15000 --run-dir runs/rdpg
     python rdpg.py --eval runs/rdpg --eval-episodes 100
-    python rdpg.py --hide-velocity --memory none
+    python rdpg.py --env HalfCheetah-v5 --hide-velocity
 
 Unlike the paper, it learns from short windows unless told `--trajectory-length 0`, updates as it
 plays, uses the Huber loss, and has a skip connection round each LSTM. The default, `--preset fast`,
@@ -20,7 +20,6 @@ As one file: python tools/bundle.py rdpg.py -o my_rdpg.py
 """
 
 import argparse
-import copy
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -35,13 +34,14 @@ from common.checkpoint import load_checkpoint
 from common.cli import parse_flags, with_exit_code
 from common.encoder import Convolutions
 from common.envs import Envs, GymBatch, MakeEnv, Report, WithoutVelocities
-from common.episode_replay import EpisodeReplay, Sequences
 from common.evaluate import BasePolicy, play
 from common.flags import count, fraction, non_negative, positive, shared_flags, size, up_to
+from common.networks import copy_sharing_statistics, evaluation_mode, pick_device
 from common.normalize import Normalizer
+from common.replay import EpisodeReplay, Sequences
 from common.run import Run
 from common.spaces import Spaces
-from common.utils import UsageError, linear_decay, loss_report, pick_device, use_threads
+from common.utils import UsageError, inverse_time_decay, linear_decay, loss_report, use_threads
 
 SCRIPT = "rdpg"
 State = tuple[Tensor, Tensor] | None  # an LSTM's; None is a fresh one
@@ -55,7 +55,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "critic_lr": 1e-3, "actor_lr": 1e-4, "anneal_lr": False, "total_steps": 1_000_000,
         "batch_size": 64, "trajectory_length": 5, "context_steps": 0, "train_every": 5,
         "warmup": 10_000, "pink_noise": False, "ou_theta": 0.15, "ou_sigma": 0.2,
-        "noise_decay_over": 50_000, "noise_floor": 0.0,
+        "noise_decay_over": 50_000, "noise_floor": 0.0, "huber_threshold": 1.0, "lr_halved_at": 0,
     },
 }
 
@@ -67,10 +67,12 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--memory", choices=["both", "actor", "none"], default="both", help="who has an LSTM")
     add("--lstm-size", type=up_to(2_048), default=64, help="units in each LSTM")
     add("--gamma", type=fraction, default=0.98, help="discount")
+    add("--huber-threshold", type=positive, default=1_000.0, help="errors up to this are squared")
     add("--action-penalty", type=non_negative, default=0.01, help="on tanh inputs beyond +-1.5")
     add("--critic-lr", type=positive, default=3e-3, help="the critic's learning rate")
     add("--actor-lr", type=positive, default=1e-3, help="the actor's learning rate")
     add("--anneal-lr", action=switch, default=True, help="lower both to 0 at --total-steps")
+    add("--lr-halved-at", type=count, default=10_000, help="N in lr / (1 + step / N), or 0")
     add("--target-tau", type=fraction, default=0.08, help="how far the targets move in an update")
     add("--critic-warmup", type=count, help="steps before the actor learns, after --init-from")
     add("--buffer-size", type=size, default=1_000_000, help="steps held")
@@ -86,7 +88,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--noise-floor", type=fraction, default=0.2, help="the noise's least scale")
     add("--reward-scale", type=positive, help="for learning only: 1, or with --no-normalize 0.1")
     add("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="auto tries CUDA")
-    parser.set_defaults(env="Pendulum-v1", total_steps=15_000, hidden_size=64)
+    parser.set_defaults(env="Pendulum-v1", total_steps=150_000, hidden_size=64)
     parser.set_defaults(save_every=5_000)
     args = parse_flags(parser, argv, SCRIPT, PRESETS)
     if args.reward_scale is None:
@@ -179,14 +181,14 @@ class Agent(NamedTuple):
     critic_optimizer: torch.optim.Optimizer
 
 
-@torch.no_grad()
 def greedy_action(
     actor: Actor, observation: np.ndarray, previous_action: np.ndarray, state: State
 ) -> tuple[np.ndarray, State]:
     """mu(h) as (1, A), and the LSTM's new state, after one more observation."""
     device = actor.history.embed.weight.device
     seen = torch.tensor(observation[None], device=device)  # (1, 1, observation): T and B are 1
-    unbounded, state = actor(seen, torch.tensor(previous_action[None], device=device), state)
+    with evaluation_mode(actor):
+        unbounded, state = actor(seen, torch.tensor(previous_action[None], device=device), state)
     return unbounded[0].tanh().cpu().numpy(), state
 
 
@@ -237,6 +239,7 @@ def explore(
 def learning_rates_at(step: int, args: argparse.Namespace) -> tuple[float, float]:
     """The critic's and the actor's, which after --critic-warmup rises over 3,000 updates."""
     decay = linear_decay(step, args.total_steps) if args.anneal_lr else 1.0
+    decay *= inverse_time_decay(step, args.lr_halved_at)
     updates = (step - 1 - args.warmup - args.critic_warmup) / args.train_every  # the actor's so far
     ramp = min(max(updates + 1, 0) / 3_000, 1) if args.critic_warmup else 1.0
     return args.critic_lr * decay, args.actor_lr * ramp * decay
@@ -290,9 +293,9 @@ def soft_update(target: nn.Module, source: nn.Module, tau: float) -> None:
 def update(agent: Agent, batch: Sequences, args: argparse.Namespace, step: int) -> dict[str, float]:
     """One step for the critic, then one for the actor against the critic as it now is.
 
-    The critic has the Huber loss, and the actor's loss adds `args.action_penalty` times its
-    `saturation`. Then both targets move by `args.target_tau`. `descend` takes one gradient step.
-    The action that was taken at step t is `previous_actions[t + 1]`.
+    The critic has the Huber loss with `args.huber_threshold`, and the actor's loss adds
+    `args.action_penalty` times its `saturation`. Then both targets move by `args.target_tau`.
+    `descend` takes one gradient step. The action taken at step t is `previous_actions[t + 1]`.
     """
     actor, critic, target_actor, target_critic, actor_optimizer, critic_optimizer = agent
     observations, previous_actions = batch.observations, batch.previous_actions  # (T + 1, B, ...)
@@ -305,7 +308,8 @@ def update(agent: Agent, batch: Sequences, args: argparse.Namespace, step: int) 
     seen, previous = observations[:-1], previous_actions[:-1]  # the history at each of the T steps
     taken = previous_actions[1:]
     q = critic(seen, previous, taken)  # (T, B)
-    critic_loss = masked_mean(nn.functional.smooth_l1_loss(q, y, reduction="none"), mask)
+    errors = nn.functional.huber_loss(q, y, reduction="none", delta=args.huber_threshold)
+    critic_loss = masked_mean(errors, mask)
     descend(critic_optimizer, critic_loss, critic_lr)
 
     unbounded, _ = actor(seen, previous)
@@ -371,12 +375,11 @@ def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
         raise UsageError(f"{args.env} has unbounded actions. Bound them, or use a3c_continuous.py")
     use_threads(envs.threads)
     torch.manual_seed(seed)
-    actor, critic = Actor(envs.spaces, args), Critic(envs.spaces, args)
-    target_actor, target_critic = copy.deepcopy(actor), copy.deepcopy(critic)
     device = pick_device(args.device)
-    for network in actor, critic, target_actor, target_critic:
-        network.history.normalizer = actor.history.normalizer  # all must read an observation alike
-        network.to(device)
+    actor, critic = Actor(envs.spaces, args).to(device), Critic(envs.spaces, args).to(device)
+    critic.history.normalizer = actor.history.normalizer  # all must read an observation alike
+    target_actor = copy_sharing_statistics(actor).eval().to(device)  # `to` repacks an LSTM on CUDA
+    target_critic = copy_sharing_statistics(critic).eval().to(device)
     actor_optimizer = torch.optim.Adam(actor.parameters(), args.actor_lr, fused=True)
     critic_optimizer = torch.optim.Adam(critic.parameters(), args.critic_lr, fused=True)
     return Agent(actor, critic, target_actor, target_critic, actor_optimizer, critic_optimizer)

@@ -9,7 +9,7 @@
     python benchmarks/benchmark.py workers
     python benchmarks/benchmark.py memory
     python benchmarks/benchmark.py replay
-    python benchmarks/benchmark.py score --return 18 -- ddqn_atari --env Pong --preset fast
+    python benchmarks/benchmark.py score --return 18 -- ddqn_atari --env Pong
 
 Run it on an otherwise idle machine, and trust ratios within one run over absolute figures.
 It needs Linux or macOS. `pong`, `speed` and `tasks` need the peer, and `tasks` Box2D:
@@ -41,9 +41,9 @@ TASKS = {"CartPole": ("CartPole-v1", 475), "LunarLander": ("LunarLander-v3", 200
 PEER_PATIENCE = 3  # the peer is stopped at this many times our own time to the score
 EPISODE_STEPS_HELD = 10**3, 10**6
 MEMORY_RUNS = {  # the steps of the short run, which fill its replay memory, and its flags
-    "ddqn_atari": (6_000, "--env Pong --preset fast --num-envs 8 --buffer-size 4000 --warmup 1000"),
-    "a2c_atari": (4_000, "--env Pong --preset fast --num-envs 8"),
-    "a3c_discrete": (4_000, "--env Pong --preset fast --num-envs 4 --processes 1"),
+    "ddqn_atari": (6_000, "--env Pong --num-envs 8 --buffer-size 4000 --warmup 1000"),
+    "a2c_atari": (4_000, "--env Pong --num-envs 8"),
+    "a3c_discrete": (4_000, "--env Pong --num-envs 4 --processes 1"),
     "a3c_continuous": (20_000, "--processes 1"),
     "rdpg": (1_200, "--buffer-size 1000 --train-every 12"),
 }
@@ -90,7 +90,7 @@ def speed_over(rows: list[dict[str, str]]) -> float:
 
 def steady_speed(script: str, flags: str, seconds: float) -> tuple[float, float]:
     """Steps a second once under way, and the peak memory."""
-    limits = "--max-minutes", (seconds + 15) / 60, "--total-steps", 10**9, "--eval-every", 0
+    limits = "--max-minutes", (seconds + 15) / 60, "--total-steps", 10**9
     measured, rows = train(script, *flags.split(), *limits)
     return speed_over(rows[len(rows) // 3 :]), measured.peak_mb
 
@@ -123,7 +123,7 @@ def speed(args: argparse.Namespace) -> None:
         theirs, their_mb = peer_speed(algorithm, args.seconds)
         hours = f"{PEER_STEPS_TO_WIN[algorithm] / theirs / 3600:.1f}"
         for precision in "", " --bfloat16":
-            settings = f"--env Pong --device cpu {flags}{precision}"
+            settings = f"--env Pong --preset classic --device cpu {flags}{precision}"
             ours, our_mb = steady_speed(script, settings, args.seconds)
             speeds = f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}"
             row(f"`{script}{precision}`", *speeds, f"{our_mb:.0f}", f"{their_mb:.0f}", hours)
@@ -133,7 +133,7 @@ def workers(args: argparse.Namespace) -> None:
     """What A3C gains from a second worker."""
     heading("steps/s", "one worker", "two workers", "ratio")
     for script, env in ("a3c_discrete", "Pong"), ("a3c_continuous", "Pendulum-v1"):
-        flags = f"--env {env} --preset fast --processes"
+        flags = f"--env {env} --processes"
         one, two = (steady_speed(script, f"{flags} {n}", args.seconds)[0] for n in (1, 2))
         row(f"`{script}`, {env}", f"{one:.0f}", f"{two:.0f}", f"{two / one:.2f}")
 
@@ -142,7 +142,7 @@ def memory(_: argparse.Namespace) -> None:
     """Peak memory of a short run, and of one ten times as long."""
     heading("peak MB", "steps", "short run", "ten times longer", "ratio")
     for script, (steps, flags) in MEMORY_RUNS.items():
-        common = *flags.split(), "--eval-every", 0, "--save-every", steps // 2
+        common = *flags.split(), "--save-every", steps // 2
         short, long = (
             train(script, *common, "--total-steps", n * steps)[0].peak_mb for n in (1, 10)
         )
@@ -154,7 +154,7 @@ def replay(args: argparse.Namespace) -> None:
     heading("steps held", "steps/s", "peak GB")
     for size in args.sizes:
         full = "--buffer-size", size, "--warmup", size, "--total-steps", size + args.steps
-        flags = "--env Pong --device cpu --eval-every 0 --save-every 0 --num-envs 16"
+        flags = "--env Pong --preset classic --device cpu --save-every 0 --num-envs 16"
         measured, rows = train("ddqn_atari", *flags.split(), *full)
         learning = [report for report in rows if report["loss"]]
         row(f"{size:,}", f"{speed_over(learning):.0f}", f"{measured.peak_mb / 1000:.2f}")
@@ -172,9 +172,10 @@ def limits(args: argparse.Namespace) -> None:
     import rdpg
     from common.atari import AtariBatch
     from common.envs import Step
-    from common.episode_replay import EpisodeReplay
+    from common.networks import place_on
+    from common.replay import EpisodeReplay
     from common.spaces import Spaces
-    from common.utils import place_on, use_threads
+    from common.utils import use_threads
 
     def report(name: str, batch: int, work: Callable[[], object]) -> None:
         work()
@@ -303,7 +304,7 @@ def pong(args: argparse.Namespace) -> None:
     """The fast presets' time to +18 on Pong, beside the time of the peer's A2C."""
     peer_speeds = [peer_speed("A2C", args.seconds)[0]]
     heading("script", "seed", "minutes", "steps", f"`--eval`, {args.episodes} games")
-    flags = "--env Pong --preset fast --target-return 18".split()
+    flags = "--env Pong --target-return 18".split()
     medians = {}
     for script in args.scripts:
         runs = []
@@ -325,7 +326,7 @@ def games(args: argparse.Namespace) -> None:
     played = f"`--eval`, {args.episodes} games"
     heading("script", "game", "seed", "minutes", "steps", "last 50 training games", played)
     for script, game, seed in itertools.product(args.scripts, args.games, args.seeds):
-        flags, name = ["--env", game, "--preset", "fast"], f"{script}-{game.replace('/', '_')}"
+        flags, name = ["--env", game], f"{script}-{game.replace('/', '_')}"
         run = train_and_evaluate(args, script, flags, seed, name)
         scores = run.recent(50), f"{run.evaluation:.1f}"
         row(f"`{script}`", game, seed, run.time, f"{run.steps:,}", *scores)

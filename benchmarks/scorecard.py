@@ -54,7 +54,7 @@ def train_on(script: Path, game: str, seed: int, steps: int, keep: Path, flags: 
     """Train, or go on training, and return the run folder. Other code or flags get another."""
     words = [script.stem, game, str(seed), code_digest(script), *flags.split()]
     folder = keep / "-".join(words)
-    flags = f"--env ALE/{game}-v5 --preset fast --total-steps {steps} --seed {seed} {flags}"
+    flags = f"--env ALE/{game}-v5 --total-steps {steps} --seed {seed} {flags}"
     command = [sys.executable, str(script), *flags.split(), "--resume", "--run-dir", str(folder)]
     variables = os.environ | {"PYTHONPATH": str(ROOT)}  # for an edited copy of a script
     done = subprocess.run(command, env=variables, stderr=subprocess.PIPE, text=True)

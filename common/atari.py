@@ -124,21 +124,13 @@ class AtariBatch(Envs):
 class ModeEmulator:
     """Stands in for AtariVectorEnv, which cannot set a mode or a difficulty. It has no threads."""
 
-    def __init__(
-        self,
-        rom: str,
-        num_envs: int,
-        img_height: int,
-        img_width: int,
-        stack_num: int,
-        grayscale: bool = True,
-        **game: Any,
-    ) -> None:
+    def __init__(self, rom: str, num_envs: int, grayscale: bool = True, **game: Any) -> None:
+        size, stack = (game.pop("img_width"), game.pop("img_height")), game.pop("stack_num")
+
         def make() -> Any:
             env = AtariEnv(rom, frameskip=1, obs_type="grayscale" if grayscale else "rgb", **game)
-            size = img_width, img_height
             frames = AtariPreprocessing(env, screen_size=size, grayscale_obs=grayscale)
-            return FrameStackObservation(frames, stack_num, padding_type="zero")
+            return FrameStackObservation(frames, stack, padding_type="zero")
 
         self.games = SyncVectorEnv([make] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
         self.consoles = [game.get_wrapper_attr("ale") for game in self.games.envs]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from common.checkpoint import copy_of
+from common.networks import copy_of
 
 TRIAL_EPISODES = 20  # at least, and over at least a twentieth of the steps so far
 

@@ -1,7 +1,6 @@
 """Checkpoints: plain data, written whole or not at all, and read without running any code."""
 
 import contextlib
-import copy
 import os
 import zipfile
 from collections.abc import Iterator
@@ -12,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common.encoder import use_float32
-from common.migrate import FORMAT, up_to_date
+from common.migrate import FORMAT, from_format_1, from_format_2
+from common.networks import copy_of, source_file, use_float32
 from common.normalize import Normalizer
 from common.spaces import Spaces
 from common.utils import Diverged, RunError, UsageError, say
@@ -67,24 +66,13 @@ def plain_copy(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
 
 
-def copy_of(network: nn.Module) -> nn.Module:
-    """A deep copy, even if a layer has kept an activation, whose graph cannot be copied."""
-    kept = (value for layer in network.modules() for value in vars(layer).values())
-    detached = {id(x): x.detach() for x in kept if torch.is_tensor(x) and not x.is_leaf}
-    return copy.deepcopy(network, detached)
-
-
-def source_file(network: nn.Module) -> Path:
-    return Path(type(network).forward.__code__.co_filename)
-
-
 @torch.no_grad()
 def probe(network: nn.Module, spaces: Spaces) -> list[Tensor]:
     """Outputs on fixed inputs. Weights fit many networks, and this tells theirs from the others.
 
     A network whose `forward` takes more than observations has a method `probe` to supply the rest.
     """
-    network, rng = copy_of(network).cpu(), np.random.RandomState(0)  # whose stream is frozen
+    network, rng = copy_of(network).cpu().train(), np.random.RandomState(0)  # a frozen stream
     use_float32(network)
     observations = torch.from_numpy(rng.randint(256, size=(4, *spaces.observation)).astype("B"))
     if normalizer := next((x for x in network.modules() if isinstance(x, Normalizer)), None):
@@ -97,14 +85,14 @@ def probe(network: nn.Module, spaces: Spaces) -> list[Tensor]:
     return [y for y in (outputs if isinstance(outputs, tuple) else [outputs]) if torch.is_tensor(y)]
 
 
-def save_checkpoint(path: Path, parts: dict[str, Any], spaces: Spaces, **facts: Any) -> None:
+def save_checkpoint(path: Path, parts: dict[str, Any], spaces: Spaces, facts: Any) -> None:
     """`parts` are the optimisers and the networks, of which "model" is the one that plays."""
     # A copy stands still, whereas workers may go on updating a network.
     networks = {name: copy_of(x) for name, x in parts.items() if isinstance(x, nn.Module)}
     contents = {name: part.state_dict() for name, part in (parts | networks).items()}
     contents["probes"] = {name: probe(network, spaces) for name, network in networks.items()}
     facts |= {"spaces": spaces._asdict(), "trained_by": source_file(parts["model"]).name}
-    write_file(path, plain_copy({"format": FORMAT, **contents, **facts}))
+    write_file(path, plain_copy({"format": FORMAT, **facts, **contents}))
 
 
 def load_checkpoint(path: str | Path, script: str | None = None) -> dict[str, Any]:
@@ -113,7 +101,9 @@ def load_checkpoint(path: str | Path, script: str | None = None) -> dict[str, An
     if not (file := next(filter(Path.is_file, files), None)):
         raise UsageError(f"there is no checkpoint at {path}")
     try:
-        checkpoint = up_to_date(read_file(file))
+        checkpoint = read_file(file)
+        for step in [from_format_1, from_format_2][checkpoint["format"] - 1 :]:
+            checkpoint = step(checkpoint)
         version, owner, _ = checkpoint["format"], checkpoint["script"], checkpoint["config"]["env"]
     except Exception as error:
         raise UsageError(f"{file} is cut short, damaged or not an rl-scripts checkpoint") from error
@@ -132,19 +122,15 @@ def restore(part: Any, checkpoint: dict[str, Any], name: str = "model") -> None:
         part.load_state_dict(checkpoint[name])
     except (KeyError, RuntimeError, ValueError) as error:
         raise UsageError(refusal) from error
+    for weight, state in part.state.items() if isinstance(part, torch.optim.Optimizer) else ():
+        for key in state.keys() - {"step"}:  # fused Adam needs the weight's layout on this device
+            state[key] = torch.empty_like(weight).copy_(state[key])
     if name in checkpoint["probes"]:  # format 1 has none
         outputs = probe(part, Spaces(**checkpoint["spaces"]))
         for old, new in zip(checkpoint["probes"][name], outputs, strict=False):
             tolerance = 1e-3 * old.abs().max() + 1e-7  # far above what processors differ by
             if old.shape != new.shape or not (old - new).abs().max() <= tolerance:
                 raise UsageError(refusal)
-
-
-def check_spaces(then: Spaces, now: Spaces) -> None:
-    """Refuse an environment that sees or acts otherwise than the one the agent learned in."""
-    for name, old, new in zip(Spaces._fields, then, now, strict=True):
-        if (old or None) != (new or None) and name != "parts":
-            raise UsageError(f"the checkpoint's task has {name} {old}, and this one has {new}")
 
 
 def save_replay(path: Path, replay: Any, stamp: list[int]) -> None:

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import json
+import re
 import shlex
 import sys
 import textwrap
@@ -34,18 +35,19 @@ class HelpFormatter(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescript
     pass
 
 
+def refuse(message: str) -> NoReturn:
+    raise UsageError(f"{message}. See --help")
+
+
 def parse_flags(
     parser: argparse.ArgumentParser, argv: Sequence[str] | None, script: str, presets: Presets
 ) -> argparse.Namespace:
     """Each overrides the last: the defaults, the preset, a checkpoint's settings, the flags."""
-
-    def refuse(message: str) -> NoReturn:
-        raise UsageError(f"{message}. See --help")
-
     parser.error = refuse  # type: ignore[method-assign]
     tables = (f"--preset {name}: {table or 'the defaults'}" for name, table in presets.items())
     parser.epilog = "\n\n".join(map(textwrap.fill, tables))
     parser.formatter_class, parser.allow_abbrev = HelpFormatter, False
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # or -1e2 is taken for a flag
     argv, defaults = list(sys.argv[1:] if argv is None else argv), vars(parser.parse_args([]))
     blank = argparse.Namespace(**dict.fromkeys(defaults))  # so that argparse fills in no default
     typed = {name: x for name, x in vars(parser.parse_args(argv, blank)).items() if x is not None}
@@ -56,7 +58,7 @@ def parse_flags(
     if "resume" in typed and not typed.get("run_dir"):
         refuse("--resume needs --run-dir")
 
-    saved = saved_settings(typed, script, presets)
+    saved = saved_settings(typed | {"argv": argv}, script, presets)
     chosen = {name: x for name, x in saved.items() if name in defaults} | typed
     preset = chosen.get("preset", next(iter(presets)))
     wants_atari = chosen.get("preset") in (None, "fast") and "general" in presets
@@ -84,13 +86,14 @@ def saved_settings(typed: dict[str, Any], script: str, presets: Presets) -> dict
         dropped |= chosen if resuming else chosen - OF_THE_NETWORK
 
     # A file may be a stranger's, so it imports nothing, and hands nothing to the user's own code.
-    if ":" in saved["env"] and "env" not in typed:
-        raise UsageError(f"{path} imports a module. If you trust it, add --env {saved['env']}")
+    wanted = ["--env", saved["env"]] if ":" in saved["env"] and "env" not in typed else []
     if typed.get("env", saved["env"]) != saved["env"]:
         dropped |= {"env_kwargs", "max_episode_steps"}
     elif saved["env_kwargs"] and not (resuming or "env_kwargs" in typed or is_harmless(saved)):
-        kwargs = shlex.quote(json.dumps(saved["env_kwargs"]))
-        raise UsageError(f"{path} has arguments. If you trust them, add --env-kwargs {kwargs}")
+        wanted += ["--env-kwargs", json.dumps(saved["env_kwargs"])]
+    if wanted:
+        command = shlex.join([*typed["argv"], *wanted])
+        raise UsageError(f"{path} chooses code to run. If you trust it, give the flags: {command}")
     return {name: x for name, x in saved.items() if name not in dropped}
 
 
@@ -115,8 +118,10 @@ def with_exit_code(main: Callable[..., None]) -> Callable[..., int]:
     def wrapped(argv: Sequence[str] | None = None) -> int:
         try:
             main(argv)
-        except SystemExit as stop:  # argparse's, as after --help
-            return int(stop.code or 0)
+        except SystemExit as stop:  # an environment's sys.exit(0) must not pass for success
+            if not {"-h", "--help"} & {*(sys.argv if argv is None else argv)}:
+                say(f"error: stopped by sys.exit({stop.code!r})")
+                return 1
         except KeyboardInterrupt as stop:  # Run gives the signal's number. Ctrl-C's is 2
             return 128 + int(stop.args[0] if stop.args else 2)
         except (UsageError, gym.error.DependencyNotInstalled, RunError, OSError) as error:

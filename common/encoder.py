@@ -1,7 +1,6 @@
 """The layers that fit a network to any task: convolutions before it, and action scores after it."""
 
 import argparse
-import functools
 import math
 from typing import Any
 
@@ -59,7 +58,8 @@ class Convolutions(nn.Module):
             return observation
         parts = list(observation.flatten(0, -2).split(self.sizes, dim=1))
         for i, layers in enumerate(self.stacks):
-            parts[i] = layers(parts[i].unflatten(1, self.images[i]).permute(0, 3, 1, 2)).flatten(1)
+            image = parts[i].unflatten(1, self.images[i]).permute(0, 3, 1, 2)  # channels_last
+            parts[i] = layers(image.contiguous() if image.is_mps else image).flatten(1)
         return torch.cat(parts, dim=1).unflatten(0, observation.shape[:-1])
 
 
@@ -73,19 +73,21 @@ class ActionScores(nn.Module):
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
         self.spaces = spaces
-        if spaces.nvec:  # (scores, A): 1 where a combination has that value of that part
-            values = np.unravel_index(np.arange(spaces.actions), spaces.nvec)
-            rows = [np.arange(n)[:, None] == x for n, x in zip(spaces.nvec, values, strict=True)]
-            self.parts = nn.Buffer(torch.tensor(np.concatenate(rows)).float(), persistent=False)
+
+    def combined(self, scores: Tensor) -> Tensor:
+        """(..., spaces.scores) to each combination's sum, with the last part changing fastest."""
+        *earlier, total = scores.split(list(self.spaces.nvec), dim=-1)
+        for part in reversed(earlier):
+            total = (part.unsqueeze(-1) + total.unsqueeze(-2)).flatten(-2)
+        return total
 
     def forward(self, scores: Tensor, observation: Tensor) -> Tensor:
-        if self.spaces.nvec:
-            scores = scores @ self.parts.to(scores.device)
+        scores = self.combined(scores) if self.spaces.nvec else scores
         if not self.spaces.mask:
             return scores
         illegal = observation[:, -self.spaces.mask :].to(scores.device) == 0
         if self.spaces.nvec and self.spaces.mask == self.spaces.scores:
-            illegal = illegal.float() @ self.parts.to(scores.device) > 0
+            illegal = self.combined(illegal.float()) > 0
         return scores.masked_fill(illegal, ILLEGAL)
 
     def random(self, observation: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -94,29 +96,3 @@ class ActionScores(nn.Module):
             return rng.integers(self.spaces.actions, size=len(observation))
         scores = self(torch.zeros(len(observation), self.spaces.scores), torch.tensor(observation))
         return np.argmax(scores.numpy() + rng.random(scores.shape), axis=1)
-
-
-def has_bfloat16(device: torch.device) -> bool:
-    """In hardware. Emulated, it is far slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-    return device.type == "cpu" and bool(capabilities.get("avx512_bf16"))
-
-
-def under_autocast(encoder: nn.Module, inputs: Tensor) -> Tensor:
-    """A batch of one stays in float32, since converting the weights costs more than it saves."""
-    with torch.autocast(inputs.device.type, torch.bfloat16, enabled=len(inputs) > 1):
-        return type(encoder).forward(encoder, inputs).float()
-
-
-def use_bfloat16(encoder: nn.Module) -> None:
-    """Only its arithmetic changes. Its weights and its output stay float32."""
-    if has_bfloat16(next(encoder.parameters()).device):
-        encoder.forward = functools.partial(under_autocast, encoder)  # a copy then calls itself
-
-
-def use_float32(network: nn.Module) -> None:
-    for layer in network.modules():
-        if getattr(layer.forward, "func", None) is under_autocast:
-            del layer.forward

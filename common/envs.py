@@ -16,8 +16,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.wrappers import ClipAction, NormalizeObservation, NormalizeReward, TimeLimit
 
-from common.spaces import Spaces, flattenable, with_actions, with_observations
+from common.spaces import Spaces, flattenable, part_of, with_actions, with_observations
 from common.utils import Diverged, RunError, UsageError, seed_everything, seed_for
 from common.workers import Child, serve
 
@@ -65,15 +66,9 @@ class Envs:
     threads = 1  # that torch should use beside it
     score: np.ndarray  # (N,) of the open episodes
     length: np.ndarray
-
-    def reset(self, seed: int) -> np.ndarray:
-        raise NotImplementedError
-
-    def send(self, action: np.ndarray) -> None:
-        raise NotImplementedError
-
-    def receive(self) -> Step:
-        raise NotImplementedError
+    reset: Callable[..., np.ndarray]  # takes a seed, and gives the first observations
+    send: Callable[..., None]  # takes (N,) or (N, A) actions, and starts a step
+    receive: Callable[..., Step]  # waits for it
 
     def step(self, action: np.ndarray) -> Step:
         self.send(action)
@@ -129,8 +124,9 @@ def gym_make(args: argparse.Namespace, render_mode: str | None = None) -> gym.En
     try:
         return gym.make(spec, **options)
     except (gym.error.Error, ImportError, TypeError, ValueError, RuntimeError) as error:
-        unknown = isinstance(error, gym.error.UnregisteredEnv)
+        unknown, is_ram = isinstance(error, gym.error.UnregisteredEnv), "-ram" in args.env
         hint = " If a module registers it with Gymnasium, write --env module:Id" * unknown
+        hint = """ For Atari's RAM: --env-kwargs '{"obs_type": "ram"}'""" if is_ram else hint
         raise UsageError(f"cannot make {args.env}: {error}{hint}") from error
 
 
@@ -146,6 +142,16 @@ def first_reset(env: Any, name: str) -> tuple[Any, Any]:
     return result
 
 
+def check_wrappers(env: Any, longest: int | None) -> None:
+    """The first hides the actions' bounds, and no checkpoint has the others' statistics."""
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, ClipAction | NormalizeObservation | NormalizeReward):
+            raise UsageError(f"remove the wrapper {type(env).__name__}. The agent does that itself")
+        if isinstance(env, TimeLimit) and (inner := env._max_episode_steps) < (longest or 0):
+            raise UsageError(f"--max-episode-steps cannot lift an inner TimeLimit of {inner} steps")
+        env = env.env
+
+
 def action_mask(env: gym.Env, observation: Any, info: Any) -> Any:
     """From a Dict observation, from `info`, or from sb3-contrib's method. None if there is none."""
     for holder in observation, info:
@@ -158,8 +164,10 @@ def action_mask(env: gym.Env, observation: Any, info: Any) -> Any:
 class FlatEnv:
     """One environment, whose observations are flat float32 and end with any mask."""
 
-    def __init__(self, env: gym.Env, space: gym.Space, spaces: Spaces, obeys_masks: bool) -> None:
-        self.env, self.space, self.spaces, self.obeys_masks = env, space, spaces, obeys_masks
+    def __init__(self, env: gym.Env, space: gym.Space, spaces: Spaces, args: Any) -> None:
+        self.env, self.space, self.spaces, self.close = env, space, spaces, env.close
+        self.obeys_masks = getattr(args, "action_masks", False)
+        self.pixels = [part for part in spaces.parts if part.get("pixels") and args.strict]
 
     def reset(self, seed: int | None) -> np.ndarray:
         if seed is not None:  # Gymnasium leaves these unseeded, though environments sample them
@@ -177,6 +185,8 @@ class FlatEnv:
         return {str(key): float(x) for key, x in numbers.items() if math.isfinite(x)}
 
     def flat(self, observation: Any, info: Any, terminated: bool = False) -> np.ndarray:
+        for part in self.pixels:
+            part_of(observation, part)  # which refuses rescaled ones
         is_box = isinstance(self.space, Box)
         flat = observation if is_box else gym.spaces.flatten(self.space, observation)
         flat = np.asarray(flat, dtype=np.float32).reshape(-1)
@@ -188,9 +198,6 @@ class FlatEnv:
         mask = np.zeros(self.spaces.mask) if mask is None else self.spaces.flat_mask(mask)
         return np.concatenate([flat, mask], dtype=np.float32)
 
-    def close(self) -> None:
-        self.env.close()
-
 
 class GymBatch(Envs):
     """`num_envs` copies of --env, or of `make_env()`, with Box actions."""
@@ -200,15 +207,19 @@ class GymBatch(Envs):
     def __init__(
         self, args: argparse.Namespace, num_envs: int, make_env: Any, training: bool = True
     ) -> None:
+        if isinstance(make_env, gym.Env):
+            raise UsageError("make_env takes a function that makes one, as in lambda: MyEnv()")
         make = make_env or functools.partial(gym_make, args)
         self.num_envs, env = num_envs, make()
         self.parallel = training and getattr(args, "parallel_envs", False)
         with contextlib.ExitStack() as opened:  # a simulator may own a process, even if refused
             opened.callback(env.close)
             space, self.spaces = self.measure(env, args)
+            if args.strict:
+                check_wrappers(env, args.max_episode_steps)
             own_limit = env.spec.max_episode_steps if env.spec else None
             self.limit = args.max_episode_steps or own_limit or (not training) * LONGEST_EPISODE
-            facts = space, self.spaces, getattr(args, "action_masks", False)
+            facts = space, self.spaces, args
 
             def open_copy(i: int) -> FlatEnv:
                 seed_everything(seed_for(args.seed, i))  # or all would draw the same numbers
@@ -242,9 +253,14 @@ class GymBatch(Envs):
         if spaces.low is None and args.action_masks:
             mask = action_mask(env, *first)
             spaces = spaces._replace(mask=0 if mask is None else spaces.flat_mask(mask).size)
+            fits_both = len(spaces.nvec) > 1 and spaces.mask == spaces.scores == spaces.actions
+            if fits_both and args.strict and not (isinstance(mask, tuple) and np.ndim(mask[0])):
+                mend = "Give a tuple with an array a part, or use Discrete actions"
+                raise UsageError(f"the action mask fits both values and combinations. {mend}")
         if spaces.mask and isinstance(space, Dict) and len(space) > 1:  # it moves to the end
             space = Dict([(key, part) for key, part in space.items() if key != "action_mask"])
         spaces = with_observations(spaces, space, args)
+        FlatEnv(env, space, spaces, args).flat(*first)  # so that a refusal comes before any folder
         notes = [f"{self.name}: {gym.spaces.flatdim(space)} observed numbers, actions {actions}"]
         notes += [f"an image of (H, W, C) {tuple(image)}" for image in spaces.images]
         notes += [f"--env-kwargs {args.env_kwargs}"] * bool(args.env_kwargs)

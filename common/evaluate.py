@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import functools
 import json
-import operator
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -15,10 +14,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from common.checkpoint import check_spaces, load_checkpoint, restore
+from common.checkpoint import load_checkpoint, restore
 from common.envs import Envs, Episode, gym_make, on_atari
-from common.spaces import Spaces
-from common.utils import exit_is_a_failure, place_on, say, seed_everything, seed_for
+from common.networks import place_on
+from common.spaces import Spaces, check_spaces, part_of
+from common.utils import say, seed_everything, seed_for
 from common.video import showing
 
 
@@ -28,7 +28,7 @@ class BasePolicy:
     def __init__(
         self, network: Any, spaces: Spaces, seed: int | None = None, deterministic: bool = False
     ) -> None:
-        self.network, self.spaces, self.deterministic = network, spaces, deterministic
+        self.network, self.spaces, self.deterministic = network.eval(), spaces, deterministic
         self.rng = np.random.default_rng(seed)
         self.reset()
 
@@ -54,7 +54,9 @@ class BasePolicy:
         return actions[0] if isinstance(actions, list) else actions[0, ...]  # an array even if 0-d
 
     def as_input(self, observation: Any, mask: Any) -> np.ndarray:
-        spaces = self.spaces
+        spaces, paths = self.spaces, [part["path"][:1] for part in self.spaces.parts]
+        if type(observation) is tuple and isinstance(observation[-1], dict) and [0] not in paths:
+            raise ValueError("act takes the observation alone: observation, info = env.reset()")
         if spaces.mask and mask is None and isinstance(observation, Mapping):
             mask = observation.get("action_mask")
         if bool(spaces.mask) != (mask is not None):
@@ -68,6 +70,8 @@ class BasePolicy:
         if np.size(observation) != size:
             raise ValueError(f"the policy takes {size} numbers, not {np.size(observation)}")
         flat = np.append(observation, spaces.flat_mask(mask) if spaces.mask else [])[None]
+        if not (abs(flat) <= np.finfo(np.float32).max).all():  # a memory would keep it for ever
+            raise ValueError("NaN or infinity in the observation")
         if spaces.mask and not spaces.has_legal_action(flat).all():
             raise ValueError("the action_mask leaves no legal action")
         return spaces.images_first(flat.astype(np.float32))
@@ -75,11 +79,9 @@ class BasePolicy:
 
 def flat_part(observation: Any, part: dict[str, Any]) -> np.ndarray:
     """gymnasium.spaces.flatten, for one of `Spaces.parts`."""
-    value = np.array(functools.reduce(operator.getitem, part["path"], observation))
+    value = part_of(observation, part)
     if value.squeeze().shape != tuple(side for side in part["shape"] if side != 1):
         raise ValueError(f"the policy takes shape {tuple(part['shape'])}, not {value.shape}")
-    if part.get("pixels") and value.dtype.kind == "f" and (value.min() < 0 or 0 < value.max() <= 1):
-        raise ValueError("the policy takes uint8 pixels, from 0 to 255, and these are rescaled")
     if "choices" not in part:
         return value.ravel()
     chosen = [*zip(value.ravel() - part["first"], part["choices"], strict=True)]
@@ -123,8 +125,7 @@ def play(args: argparse.Namespace, policy: BasePolicy, build_envs: Callable[...,
     place_on(getattr(args, "device", "cpu"), policy.network)
     drawn = functools.partial(gym_make, args, "rgb_array" if args.video else "human")
     make_env = drawn if (args.video or args.render) and not on_atari(args) else None
-    with exit_is_a_failure(), contextlib.ExitStack() as stack:
-        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+    with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # one observation at a time is too little to share out
         video = args.video and Path(args.video).absolute()  # before a simulator changes folder

@@ -43,7 +43,7 @@ def shared_flags(presets: Iterable[str]) -> argparse.ArgumentParser:
     """A parent for a script's own parser."""
     parser = argparse.ArgumentParser(add_help=False)
     add, switch = parser.add_argument_group("task").add_argument, argparse.BooleanOptionalAction
-    layouts = ["auto", "channels-first", "channels-last", "flat"]
+    layouts = ["auto", "by-shape", "channels-first", "channels-last", "flat"]
     add("--env", metavar="ID", help="the task; module:Id imports the module first")
     add("--env-kwargs", type=json_object, metavar="JSON", help="arguments for gym.make")
     add("--max-episode-steps", type=up_to(10**12), help="truncate episodes at this length")
@@ -59,7 +59,7 @@ def shared_flags(presets: Iterable[str]) -> argparse.ArgumentParser:
     add("--run-dir", metavar="DIR", help="or else runs/<script>-<env>-<seed>-<time>")
     add("--resume", action="store_true", help="continue the run in --run-dir, or start it")
     add("--init-from", metavar="FILE", help="start a new run with its weights and its settings")
-    add("--save-every", type=count, default=100_000, help="steps; 0 saves only at the end")
+    add("--save-every", type=count, default=100_000, help="steps, and each minute; 0 for neither")
     add("--eval-every", type=count, default=0, help="steps between evaluations; 0 for none")
     add("--tensorboard", action=switch, help="also write event files")
     add = parser.add_argument_group("evaluation").add_argument

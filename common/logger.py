@@ -1,4 +1,4 @@
-"""A run's logs: three CSV files, a progress bar or plain lines, TensorBoard and curve.png."""
+"""A run's logs: config.json, three CSV files, a progress bar, TensorBoard and curve.png."""
 
 import argparse
 import csv
@@ -8,6 +8,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from importlib.metadata import distributions
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -16,9 +17,17 @@ import numpy as np
 from tqdm import tqdm
 
 from common.checkpoint import replacing
+from common.migrate import FORMAT
 from common.utils import RunError, UsageError, say
 
 RETURNS = ["return_mean", "return_median", "return_min", "return_max"]
+
+
+def write_config(folder: Path, config: dict[str, Any]) -> None:
+    wanted = "torch", "gymnasium", "ale-py", "numpy", "mujoco"
+    versions = {x.name: x.version for name in wanted for x in distributions(name=name)}
+    with replacing(folder / "config.json") as partial:
+        partial.write_text(json.dumps(config | {"format": FORMAT, "versions": versions}, indent=2))
 
 
 def read_table(path: Path, wanted: Sequence[str]) -> list[dict[str, str]]:
@@ -134,6 +143,5 @@ class Logger:
             figure.savefig(partial)
 
     def close(self) -> None:
-        self.bar.close()
         if self.board:
             self.board.close()

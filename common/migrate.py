@@ -20,24 +20,21 @@ from common.spaces import Spaces
 FORMAT = 3
 # These settings have no flag. A run of an earlier release has other values for them.
 OF_A_RELEASE = {"return_scaling": "centred", "whole_images": True, "variance_floor": 1e-30}
+OF_A_RELEASE |= {"clips_outliers": True, "strict": True}  # strict refuses what would be misread
 
 # The settings that a file of format 1 may lack, as it behaved without them.
 # fmt: off
+DISCRETE = {"normalize": True, "image_layout": "auto", "lr_halved_at": 0, "hidden_size": 128,
+            "action_masks": False, "bfloat16": False}
 FORMAT_1_IMPLIED: dict[str, dict[str, Any]] = {
     "any": {"init_from": None, "return_scaling": "largest",
             "whole_images": False, "variance_floor": 1e-30},
-    "ddqn_atari": {"normalize": True, "image_layout": "auto", "lr_halved_at": 0,
-                   "target_tau": 0.0, "beta2": 0.999, "gap_weight": 0.0,
-                   "n_step_decay_over": 0, "n_step_min": 1,
-                   "hidden_size": 128, "action_masks": False, "parallel_envs": False,
-                   "bfloat16": False},
-    "a2c_atari": {"normalize": True, "image_layout": "auto", "lr_halved_at": 0,
-                  "entropy_halved_at": 0, "entropy_decay_over": 0, "entropy_floor": 0.05,
-                  "hidden_size": 128, "action_masks": False, "parallel_envs": False,
-                  "bfloat16": False},
-    "a3c_discrete": {"normalize": False, "image_layout": "flat", "lr_halved_at": 0,
-                     "entropy_halved_at": 0, "beta1": 0.9,
-                     "hidden_size": 128, "action_masks": False, "bfloat16": False},
+    "ddqn_atari": DISCRETE | {"target_tau": 0.0, "beta2": 0.999, "gap_weight": 0.0,
+                              "n_step_decay_over": 0, "n_step_min": 1, "parallel_envs": False},
+    "a2c_atari": DISCRETE | {"entropy_halved_at": 0, "entropy_decay_over": 0,
+                             "entropy_floor": 0.05, "parallel_envs": False},
+    "a3c_discrete": DISCRETE | {"normalize": False, "image_layout": "flat",
+                                "entropy_halved_at": 0, "beta1": 0.9},
     "a3c_continuous": {"critic_loss_coefficient": 0.5, "variance_bias": 0.0, "action_penalty": 0.0,
                        "beta1": 0.9, "optimizer_eps": 1e-8,
                        "hidden_size": 200, "image_layout": "flat",
@@ -53,22 +50,14 @@ FORMAT_1_NAMES = {
 # fmt: on
 
 
-def up_to_date(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    for version, step in (1, from_format_1), (2, from_format_2):
-        checkpoint = step(checkpoint) if checkpoint["format"] == version else checkpoint
-    return checkpoint
-
-
-def settings_up_to_date(config: dict[str, Any]) -> dict[str, Any]:
-    """For config.json, which did not name format 1."""
-    for version, step in (1, settings_from_format_1), (2, settings_from_format_2):
-        config = step(config["script"], config) if config.get("format", 1) <= version else config
-    return config
-
-
 def settings_from_format_2(script: str, saved: dict[str, Any]) -> dict[str, Any]:
     config = {name: x for name, x in saved.items() if name not in ("schedule_start", "lr_ramp")}
-    if "network" in config and not on_atari(argparse.Namespace(**{"env_kwargs": None} | config)):
+    is_atari = on_atari(argparse.Namespace(**{"env_kwargs": None} | config))
+    config |= {"clips_outliers": is_atari, "strict": is_atari}  # they have no bearing there
+    config |= {"huber_threshold": 1.0, "lr_halved_at": 0} if script == "rdpg" else {}
+    if script == "ddqn_atari":
+        config |= {"huber_threshold": 1.0, "interactions": 16 * is_atari}
+    if "network" in config and not is_atari:
         with_a_gru = {"deep": "dense-no-skip", "small": "dense-small"}  # it chose only A3C's GRU
         names = with_a_gru if script == "a3c_discrete" else {}
         config["network"] = names.get(config["network"], "dense")
@@ -78,6 +67,11 @@ def settings_from_format_2(script: str, saved: dict[str, Any]) -> dict[str, Any]
 def from_format_2(checkpoint: dict[str, Any]) -> dict[str, Any]:
     spaces = {"nvec" if name == "dials" else name: x for name, x in checkpoint["spaces"].items()}
     config = settings_from_format_2(checkpoint["script"], checkpoint["config"])
+    if spaces["images"] and config["image_layout"] == "auto":  # which then ignored the bounds
+        config["image_layout"] = "by-shape"
+    for state in (x for x in checkpoint.values() if isinstance(x, dict)):
+        for peaks in [name for name in state if str(name).endswith("returns.peaks")]:
+            state[peaks.replace("peaks", "records")] = torch.full([3], 1e30)  # so none is clipped
     return checkpoint | {"format": 3, "config": config, "spaces": spaces}
 
 
@@ -122,7 +116,7 @@ def network_from_format_1(
         state[f"{prefix}mean_frame"] = mean_frame
     if spaces.atari or script not in FORMAT_1_IMPLIED:
         return
-    normalizer = Normalizer(spaces, argparse.Namespace(**config)).state_dict()
+    normalizer = Normalizer(spaces, argparse.Namespace(**OF_A_RELEASE | config)).state_dict()
     if (largest := state.pop(f"{prefix}largest_return", None)) is not None and script != "rdpg":
         normalizer["returns.largest"] = largest
     if script == "a3c_continuous":
@@ -139,10 +133,7 @@ def network_from_format_1(
 # ---- Retired ways to scale rewards, with the methods of ReturnScaler ----
 
 
-class Unscaled(nn.Module):
-    def __init__(self, gamma: float) -> None:
-        super().__init__()
-
+class Unscaled(nn.Identity):
     def see(self, reward: np.ndarray, terminal: np.ndarray, restarted: np.ndarray) -> None:
         pass
 

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from common.envs import Step
+from common.networks import layout_on
 from common.spaces import Spaces
 from common.utils import UsageError
 
 STRETCH = 256  # steps, over all of a process's environments, that are summed up as one
+PROVISIONAL = 256  # observations, after which their statistics start afresh
 WINDOW = 64  # stretches that are remembered
 
 
@@ -27,9 +29,12 @@ class RunningMoments(nn.Module):
         self.count = nn.Buffer(torch.tensor(0))
         self.mean, self.variance = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.zeros(shape))
 
-    def update(self, samples: Tensor) -> None:  # (samples, *shape)
+    def update(self, samples: Tensor, forgotten: int = 0) -> None:  # (samples, *shape)
         """Merge a batch in. There is no lock: a race between workers adds an error that fades."""
-        share = len(samples) / int(self.count.add_(len(samples)))
+        earlier = int(self.count.add_(len(samples))) - len(samples)
+        if earlier >= forgotten > 0:  # so the first batch past that count replaces all before it
+            earlier = max(earlier - forgotten - len(samples), 0)
+        share = len(samples) / (earlier + len(samples))
         mean = samples.mean(dim=0)
         delta, variance = mean - self.mean, (samples - mean).square_().mean(dim=0)  # .var is slow
         self.mean.add_(share * delta)
@@ -49,7 +54,7 @@ class Normalizer(RunningMoments):
         self.returns = RETURN_SCALERS[args.return_scaling](args.gamma)
         self.enabled, self.limits_images = args.normalize, args.whole_images
         self.waiting: list[np.ndarray] = []
-        self.is_held = False
+        self.is_held, self.clips_outliers = False, args.clips_outliers
 
     def start(self, envs: Any, seed: int) -> None:
         """Nothing is measured before training."""
@@ -71,10 +76,8 @@ class Normalizer(RunningMoments):
         if self.enabled and not self.count:
             self.update(torch.from_numpy(observation))
         self.is_held = True
-        try:
-            yield
-        finally:
-            self.is_held = False
+        yield
+        self.is_held = False
         self.catch_up()
 
     def catch_up(self) -> None:
@@ -84,8 +87,14 @@ class Normalizer(RunningMoments):
             self.update(torch.from_numpy(np.concatenate(self.waiting)))
             self.waiting.clear()
 
-    def update(self, samples: Tensor) -> None:
-        super().update(samples.to(self.mean))
+    def update(self, samples: Tensor, forgotten: int = PROVISIONAL) -> None:
+        """One wild reading must not stay in the variance. It is clipped, or if early forgotten."""
+        samples = samples.to(self.mean)
+        if self.clips_outliers:
+            has_varied = (self.variance > (1e-6 * self.mean).square()) & (self.count >= forgotten)
+            reach = torch.where(has_varied, 3 * self.limit * self.spread, 1e15)
+            samples = samples.clamp(self.mean - reach, self.mean + reach)
+        super().update(samples, forgotten * self.clips_outliers)
         variance = self.variance + (1e-6 * self.mean).square() + self.floor  # above rounding errors
         images = slice(sum(self.pixels))
         parts = variance[images].split(self.pixels), self.limit[images].split(self.pixels)
@@ -115,7 +124,7 @@ class AtariNormalizer(nn.Module):
             self.mean_frame.copy_(torch.from_numpy(envs.mean_frame(seed)))
 
     def forward(self, frames: Tensor) -> Tensor:  # (N, stack, H, W) uint8
-        layout = torch.channels_last  # subtraction is quick only if both have one memory layout
+        layout = layout_on(self.mean_frame.device.type)  # subtraction is quick only if both have it
         frames = frames.to(self.mean_frame.device, memory_format=layout)
         background = self.mean_frame.expand_as(frames[:1]).contiguous(memory_format=layout)
         return (frames - background).div_(self.scale)
@@ -152,6 +161,7 @@ class ReturnScaler(nn.Module):
         self.stretches, self.terminates = nn.Buffer(torch.tensor(0)), nn.Buffer(torch.tensor(False))
         self.offsets = nn.Buffer(torch.zeros(offset_window))
         self.peaks = nn.Buffer(torch.zeros(WINDOW))
+        self.records = nn.Buffer(torch.zeros(3))  # the largest rewards so far, one a stretch
         self.offset, self.spread = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(0.0))
         self.running_return: Any = 0.0  # (N,) the discounted sum of each episode's rewards so far
         self.last_largest = 0.0  # of the last stretch's rewards
@@ -179,6 +189,7 @@ class ReturnScaler(nn.Module):
         if (largest := abs(centred).max()) < self.last_largest / 10:
             self.running_return = 0.0  # or an outlier would linger in it for many stretches
         self.last_largest = largest
+        self.records.copy_(torch.cat([self.records, self.records.new([largest])]).topk(3).values)
         for reward, ended in zip(centred, restarted, strict=True):
             total = self.gamma * self.running_return + reward
             peak, self.running_return = max(peak, abs(total).max()), total * ~ended
@@ -198,7 +209,10 @@ class ReturnScaler(nn.Module):
         spread = float(self.spread) or abs(offset) or self.reach
         if self.optimistic and offset < 0:  # an output of 0 then looks better than what is known
             offset = min(offset + spread, 0)
-        result = (rewards - offset * self.share_lost(terminal)) * (self.reach / spread)
+        # A loss that recurs counts in full, however rare. One that does not is taken for a glitch.
+        most = min(max(2 * float(self.records[-1]), 2 * spread), 1e6 * spread)
+        result = (rewards - offset * self.share_lost(terminal)).clip(-most, most)
+        result = result * (self.reach / spread)
         return result.astype(np.float32) if isinstance(result, np.ndarray) else result
 
 

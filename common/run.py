@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib.metadata
 import importlib.util
 import json
 import math
@@ -20,28 +19,18 @@ import filelock
 import torch
 
 from common.best import BestAgent
-from common.checkpoint import (
-    check_spaces,
-    copy_of,
-    load_checkpoint,
-    load_replay,
-    replacing,
-    restore,
-    save_checkpoint,
-    save_replay,
-    source_file,
-)
+from common.checkpoint import load_checkpoint, load_replay, restore, save_checkpoint, save_replay
 from common.cli import FREE, for_task
 from common.envs import MAKE_ENV, Envs, MakeEnv, Report, atari_game
 from common.evaluate import BasePolicy, own_random_streams, play_episodes
-from common.logger import Logger
-from common.migrate import FORMAT
+from common.logger import Logger, write_config
+from common.networks import copy_of, source_file
 from common.signals import StopFlag
-from common.spaces import Spaces
-from common.utils import Diverged, UsageError, exit_is_a_failure, say, seed_everything, seed_for
+from common.spaces import Spaces, check_spaces
+from common.utils import Diverged, UsageError, say, seed_everything, seed_for
 
 RECENT_EPISODES = 20
-SECONDS_BETWEEN_REPORTS = 5
+SECONDS_BETWEEN_REPORTS, SECONDS_BETWEEN_SAVES = 5, 50
 RUN_FILES = "latest.pt best.pt replay.pt config.json monitor.csv progress.csv eval.csv".split()
 
 
@@ -52,6 +41,7 @@ class Run(contextlib.ExitStack):
         super().__init__()
         self.args = args = for_task(args, MAKE_ENV if make_env else args.env, parse_args)
         self.make_env, self.launched, self.stop = make_env, time.monotonic(), StopFlag()
+        self.saved_at = self.launched
         settings = {name: x for name, x in vars(args).items() if name != "argv"}
         self.config = json.loads(json.dumps(settings, default=str))
         name = f"{args.script}-{args.env}-{args.seed}-{datetime.now():%Y%m%d-%H%M%S.%f}"[:-3]
@@ -70,7 +60,6 @@ class Run(contextlib.ExitStack):
             say(f"{self.folder} is complete at step {self.step}. Raise --total-steps to extend it")
 
     def __enter__(self) -> Self:
-        self.enter_context(exit_is_a_failure())
         self.callback(torch.set_num_threads, torch.get_num_threads())
         seed_everything(self.seed)
         return self
@@ -112,7 +101,8 @@ class Run(contextlib.ExitStack):
         self.enter_context(self.stop.catching_signals())
         self.best = BestAgent(self.model, self.step, self.read_best(), bool(self.args.eval_every))
         self.save_latest()  # first, so that a folder with any file in it can be resumed
-        self.write_config(envs)
+        task = {"make_env": envs.name} if self.make_env else {}
+        write_config(self.folder, self.config | task | {"file": source_file(self.model).name})
         self.logger = Logger(self.args, self.folder, self.step, self.seconds)
         say(f"{envs.description}; the {self.args.preset} preset")
         say(f"{f'resuming from step {self.step}' if self.step else 'training'} in {self.folder}")
@@ -132,25 +122,13 @@ class Run(contextlib.ExitStack):
             self.model.normalizer.start(envs, self.seed)
 
     def read_best(self) -> dict[str, Any]:
-        """The agent to beat. One that is damaged, or of a run that starts afresh, is set aside."""
-        path, model = self.folder / "best.pt", copy_of(self.model)
-        with contextlib.suppress(UsageError):
-            if self.step:
-                restore(model, best := load_checkpoint(path, self.args.script))
-                kept = best.keys() & {"step", "score", "training_episodes", "noise"}
-                return {name: best[name] for name in kept} | {"model": model}
-        if path.exists():
-            say(f"warning: best.pt is now {path.replace(f'{path}.earlier').name}")
-        return {}
-
-    def write_config(self, envs: Envs) -> None:
-        wanted = "torch", "gymnasium", "ale-py", "numpy", "mujoco"
-        installed = (x for name in wanted for x in importlib.metadata.distributions(name=name))
-        facts = {"file": source_file(self.model).name, "format": FORMAT}
-        facts |= {"make_env": envs.name} if self.make_env else {}
-        config = self.config | facts | {"versions": {x.name: x.version for x in installed}}
-        with replacing(self.folder / "config.json") as partial:
-            partial.write_text(json.dumps(config, indent=2) + "\n")
+        """The agent to beat."""
+        if not (self.step and (self.folder / "best.pt").exists()):
+            return {}
+        best, model = load_checkpoint(self.folder, self.args.script), copy_of(self.model)
+        restore(model, best)
+        kept = best.keys() & {"step", "score", "training_episodes", "noise"}
+        return {name: best[name] for name in kept} | {"model": model}
 
     @property
     def seconds(self) -> float:
@@ -201,7 +179,8 @@ class Run(contextlib.ExitStack):
         waited = self.seconds - self.logger.seconds >= SECONDS_BETWEEN_REPORTS
         if self.passed(report_every) if report_every else waited:
             self.logger.report(self.step, self.seconds, self.episodes, self.recent)
-        if self.passed(self.args.save_every):
+        overdue = time.monotonic() - self.saved_at >= SECONDS_BETWEEN_SAVES
+        if self.passed(self.args.save_every) or (overdue and self.args.save_every):
             self.save()
             self.logger.draw(RECENT_EPISODES)
 
@@ -220,21 +199,21 @@ class Run(contextlib.ExitStack):
             say(f"step {self.step:,} | evaluation {mean:.4g} +- {std:.3g}")
             self.best.evaluated(self.step, mean, model)
 
-    def write(self, name: str, parts: dict[str, Any], **facts: Any) -> None:
-        facts |= {"script": self.args.script, "config": self.config}
-        save_checkpoint(self.folder / name, parts, self.spaces, **facts)
+    def write(self, name: str, parts: dict[str, Any], facts: dict[str, Any]) -> None:
+        facts |= {"script": self.args.script, "config": self.config, "noise": self.best.noise}
+        save_checkpoint(self.folder / name, parts, self.spaces, facts)
 
     def save_latest(self, name: str = "latest.pt") -> None:
         books = {"step": self.step, "seconds": self.seconds, "episodes": self.episodes}
         books |= {"recent_returns": list(self.recent), "on_target": self.on_target}
-        self.write(name, self.parts, **books)
+        self.write(name, self.parts, books)
 
     def save_best(self, agent: dict[str, Any]) -> None:
-        facts = agent | {"noise": self.best.noise}
-        self.write("best.pt", {"model": facts.pop("model")}, **facts)
+        self.write("best.pt", {"model": agent["model"]}, dict(agent))
 
     def save(self) -> int:
         """Returns the step of the agent in best.pt."""
+        self.saved_at = time.monotonic()
         self.save_latest()
         self.save_best(best := self.best.choose(self.step, self.recent))
         return int(best["step"])

@@ -5,7 +5,9 @@ A flat observation is its images as (H, W, C), then its other numbers, then any 
 
 import argparse
 import contextlib
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from common.utils import UsageError
 
 MOST_COMBINATIONS = 16_384  # of a MultiDiscrete. A network scores every one, at every step
+MOST_NUMBERS = 250_000  # in an observation, once its images are shrunk
 LARGEST_SIDE = 96  # pixels. A larger image is shrunk by a whole factor
 
 
@@ -104,6 +107,16 @@ class Spaces(NamedTuple):
         return joined if torch.is_tensor(observations) else joined.numpy()
 
 
+def check_spaces(then: Spaces, now: Spaces) -> None:
+    """Refuse an environment that sees or acts otherwise than the one the agent learned in."""
+    for name in Spaces._fields:
+        old, new = getattr(then, name), getattr(now, name)
+        if name == "parts":  # some older files have none
+            old, new = ([(x["path"], x["shape"]) for x in parts if old] for parts in (old, new))
+        if (old or None) != (new or None):
+            raise UsageError(f"the checkpoint's task has {name} {old}, and this one has {new}")
+
+
 def with_actions(actions: Any) -> Spaces:
     """The half of a `Spaces` that an action space decides."""
     if isinstance(actions, Discrete):
@@ -132,6 +145,9 @@ def with_observations(spaces: Spaces, space: gym.Space, args: argparse.Namespace
             images.append([height, width, axes[0] * axes[3]])
             size += math.prod(images[-1]) - math.prod(axes)
         start += gym.spaces.flatdim(part)
+    if size > MOST_NUMBERS and args.strict:
+        hint = "An image is shrunk, if its bounds or --image-layout show it to be one"
+        raise UsageError(f"{size:,} observed numbers are over {MOST_NUMBERS:,}. {hint}")
     if images and all(x.dtype == np.uint8 or isinstance(x, Discrete) for x in parts.values()):
         # Bytes save room in a replay memory, but would round a dim pixel's average to 0.
         averaged = size < flat_size and args.whole_images
@@ -144,10 +160,14 @@ def image_axes(space: gym.Space, layout: str) -> list[int] | None:
     shape = list(space.shape or ())
     if layout == "flat" or len(shape) < 2 or isinstance(space, MultiDiscrete):
         return None
+    if layout == "auto" and isinstance(space, Box) and space.dtype not in (np.uint8, np.uint16):
+        bounds = np.unique([space.low, space.high])  # an image has one scale, and a table many
+        if len(bounds) > 2 or abs(bounds).max() > 255:
+            return None
     if len(shape) == 2:
         return [1, *shape, 1] if min(shape) >= 6 else None  # less is more likely a table
     first, middle, last = shape[-3:]
-    if layout == "auto":  # the channels are beside a square, or else the shorter end
+    if layout in ("auto", "by-shape"):  # the channels are beside a square, or else the shorter end
         channels_first = middle == last != first or (first < last and first != middle)
         layout = "channels-first" if channels_first else "channels-last"
     axes = [*shape, 1] if layout == "channels-first" else shape
@@ -178,6 +198,14 @@ def describe(parts: dict[tuple[Any, ...], gym.Space]) -> list[dict[str, Any]]:
             fact["pixels"] = is_bytes and len(part.shape) > 1
         facts.append(fact)
     return facts
+
+
+def part_of(observation: Any, part: dict[str, Any]) -> np.ndarray:
+    """One of `Spaces.parts`. Pixels are kept as bytes, which would round fractions of 1 away."""
+    value = np.asarray(functools.reduce(operator.getitem, part["path"], observation))
+    if part.get("pixels") and value.dtype.kind == "f" and (value.min() < 0 or 0 < value.max() <= 1):
+        raise UsageError("the observation space has uint8 pixels, from 0 to 255, not such floats")
+    return value
 
 
 def flattenable(space: Any) -> Any:

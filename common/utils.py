@@ -7,9 +7,7 @@ import math
 import os
 import random
 import sys
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -29,15 +27,6 @@ class RunError(RuntimeError):
 
 class Diverged(RunError):
     """A NaN or an infinity came from the agent, so its weights must not be saved."""
-
-
-@contextlib.contextmanager
-def exit_is_a_failure() -> Iterator[None]:
-    """An environment may call sys.exit(0), which a sweep would take for success."""
-    try:
-        yield
-    except SystemExit as error:
-        raise RunError(f"the environment called sys.exit({error.code})") from error
 
 
 def say(message: str) -> None:
@@ -86,12 +75,6 @@ def cpu_count() -> int:
     return min(filter(None, limits), default=1)
 
 
-def check_replay_fits(size: int) -> None:
-    """Pages are allocated as they fill, so too large a memory would fail only hours later."""
-    if hasattr(os, "sysconf") and size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
-        raise UsageError(f"this --buffer-size needs {size / 1e9:.1f} GB, more than the RAM holds")
-
-
 def use_threads(threads: int) -> None:
     """Give torch at most so many threads, and have malloc keep the buffers that it frees."""
     torch.set_num_threads(min(threads, TORCH_THREADS))
@@ -99,14 +82,3 @@ def use_threads(threads: int) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
         libc.mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
-
-
-def pick_device(name: str) -> str:
-    if name in ("cuda", "mps") and not getattr(torch, name).is_available():
-        raise UsageError(f"--device {name}: torch finds no such device. Use --device cpu")
-    return ("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name
-
-
-def place_on(device: str, network: Any) -> None:
-    """Move a network to the device, in the memory layout whose convolutions are quickest."""
-    network.to(pick_device(device), memory_format=torch.channels_last)

@@ -25,6 +25,10 @@ def video_file(path: Path, fps: float) -> Iterator[Show]:
     if path.suffix not in (".mp4", ".gif") or not path.parent.is_dir():
         raise UsageError(f"--video {path}: name an .mp4 or a .gif in a folder that exists")
     frames, is_gif = 0, path.suffix == ".gif"
+    try:
+        _ = is_gif or imageio_ffmpeg.get_ffmpeg_version()
+    except (OSError, RuntimeError) as error:
+        raise UsageError(f"an .mp4 needs ffmpeg, and a .gif does not: {error}") from error
 
     def show(picture: np.ndarray) -> None:
         nonlocal frames

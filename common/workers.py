@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Generator
 from typing import Any
@@ -20,7 +21,7 @@ from gymnasium.vector.utils import CloudpickleWrapper
 from common.signals import STOP_SIGNALS
 from common.utils import RunError, UsageError, seed_everything, seed_for, use_threads
 
-CLOSING_SECONDS = 3  # for a child to close its environments, before it is killed
+CLOSING_SECONDS = 5  # for a child to close its environments, before it is killed
 
 
 class Child:
@@ -33,10 +34,11 @@ class Child:
         method = "forkserver" if fork and sys.platform == "linux" else "spawn"
         context: Any = torch.multiprocessing.get_context(method)
         context.set_forkserver_preload(["torch", "gymnasium"])
-        self.pipe, theirs = context.Pipe()
+        (self.pipe, theirs), (their_bell, self.bell) = context.Pipe(), context.Pipe(duplex=False)
         spec = gym.registry.get(env_id)  # which the user's program may have registered
         carried = CloudpickleWrapper((spec, dict(os.environ), function))  # type: ignore[arg-type]
-        self.process = context.Process(target=child_main, args=(theirs, job, carried, *args))
+        arguments = theirs, their_bell, job, carried, *args
+        self.process = context.Process(target=child_main, args=arguments)
         with contextlib.ExitStack() as stack:
             if sys.platform != "win32":  # it inherits the mask, so Ctrl-C cannot hit its imports
                 multiprocessing.resource_tracker.ensure_running()
@@ -59,21 +61,37 @@ class Child:
             raise message
         return message
 
+    def stop(self) -> None:
+        with contextlib.suppress(OSError):
+            self.bell.send("stop")
+
     def close(self) -> None:
-        self.pipe.close()
-        self.process.join(CLOSING_SECONDS)
+        self.stop()
+        self.process.join(CLOSING_SECONDS + 1)
         self.process.kill()
         self.process.join()
 
 
-def child_main(pipe: Any, job: Callable[..., None], carried: Any, *args: Any) -> None:
-    def die_with_parent() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+def child_main(pipe: Any, bell: Any, job: Callable[..., None], carried: Any, *args: Any) -> None:
+    ending, parent = threading.Event(), multiprocessing.parent_process()
+
+    def end_when_told_or_orphaned() -> None:
+        multiprocessing.connection.wait([bell, parent.sentinel])  # type: ignore[union-attr]
+        ending.set()
+        if os.name == "posix":  # this breaks into a slow step, and `job` closes its environments
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        else:
+            signal.raise_signal(signal.SIGTERM)
+        time.sleep(CLOSING_SECONDS)
         os._exit(1)
 
-    threading.Thread(target=die_with_parent, daemon=True).start()
-    for number in STOP_SIGNALS:  # a signal to the whole process group is the parent's to act on
-        signal.signal(number, lambda *_: None)
+    def handle(*_: object) -> None:  # a signal to the whole process group is the parent's to act on
+        if ending.is_set() and not sys.exception():  # or it is closing already
+            sys.exit()
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, handle)
+    threading.Thread(target=end_when_told_or_orphaned, daemon=True).start()
     if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     use_threads(1)
@@ -125,7 +143,7 @@ def learn_in_workers(
                 yield report
                 workers[pipe].send(step)
     finally:
-        for pipe in workers:
-            pipe.close()  # first, so that all wind down together
+        for worker in workers.values():
+            worker.stop()  # first, so that all wind down together
         for worker in workers.values():
             worker.close()

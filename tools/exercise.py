@@ -22,7 +22,7 @@ DEMONSTRATIONS = {  # flags under which the finished file learns, and what it th
     "a2c_atari": ("--env CartPole-v1 --total-steps 3e5", "from 20 to over 300"),
     "a3c_discrete": ("--env CartPole-v1 --total-steps 3e5", "from 20 to over 300"),
     "a3c_continuous": ("--env Pendulum-v1", "from -1200 to about -200"),
-    "rdpg": ("--env Pendulum-v1 --hide-velocity", "from -1200 to about -200"),
+    "rdpg": ("--env Pendulum-v1 --hide-velocity --total-steps 15000", "from -1200 to about -200"),
 }
 PAGE = """\
 # Exercise: {title}

@@ -15,7 +15,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from common.checkpoint import load_checkpoint, replacing, write_file
-from common.cli import WITHHELD, is_harmless, with_exit_code
+from common.cli import WITHHELD, is_harmless, refuse, with_exit_code
 from common.utils import UsageError
 from tools.exporting.onnx_graph import as_onnx
 
@@ -43,6 +43,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "-o", "--out", type=Path, required=True, help="a file that is not there yet"
     )
+    parser.error = refuse  # type: ignore[method-assign]
     return parser
 
 

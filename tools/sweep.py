@@ -1,8 +1,8 @@
 """Train every combination of some flags on several seeds, on this machine, and compare them.
 
-python tools/sweep.py --seeds 1 2 3 --vary gamma=0.9,0.99 --out runs/gamma -- rdpg.py --warmup 500
+python tools/sweep.py --vary gamma=0.9,0.99 --out runs/gamma -- rdpg.py --total-steps 1e4
 python tools/sweep.py --vary env=Pong,Breakout --vary double=on,off --out runs/q -- ddqn_atari.py
-python tools/sweep.py --seeds 1 2 3 4 5 --out runs/idea -- ddqn_atari.py mine.py --env CartPole-v1
+python tools/sweep.py --out runs/idea -- ddqn_atari.py mine.py --env CartPole-v1
 
 The first script and the first values are the baseline. The same command again finishes what is
 unfinished.
@@ -27,7 +27,7 @@ from tqdm import tqdm
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 from common.checkpoint import replacing  # noqa: E402
-from common.cli import with_exit_code  # noqa: E402
+from common.cli import refuse, with_exit_code  # noqa: E402
 from common.flags import count, size  # noqa: E402
 from common.migrate import FORMAT  # noqa: E402
 from common.signals import StopFlag  # noqa: E402
@@ -96,6 +96,7 @@ def launch(job: Job, evaluates: bool, lock: str) -> subprocess.Popen[bytes]:
     if evaluates:  # on episodes that neither trained the agent nor chose it
         flags = ["--eval", str(job.folder), "--eval-episodes", str(settings.eval_episodes)]
         flags += ["--env", settings.env, "--env-kwargs", json.dumps(settings.env_kwargs or {})]
+        flags += ["--device", settings.device] if "device" in settings else []
     printed = job.folder / (PLAYED if evaluates else "output.txt")
     with (
         (job.folder / "output.txt").open("ab") as log,
@@ -189,11 +190,19 @@ def make_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--seeds", type=count, nargs="+", default=[1, 2, 3], metavar="N", help="default: 1 2 3")
+    add(
+        "--seeds",
+        type=count,
+        nargs="+",
+        default=[1, 2, 3, 4, 5],
+        metavar="N",
+        help="default: 1 to 5",
+    )
     add("--vary", action="append", default=[], metavar="FLAG=A,B", help="on,off for a switch")
     add("--out", type=Path, required=True, metavar="DIR", help="for the run folders and the plot")
     add("--jobs", type=size, metavar="N", help="runs at once; default: all that fit")
     add("command", nargs="+", metavar="SCRIPT", help="after --, the scripts and their flags")
+    parser.error = refuse  # type: ignore[method-assign]
     return parser
 
 

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Every script x task x seed as one Slurm job array. From the repository's root:
 #
-#   SCRIPTS="ddqn_atari a2c_atari" TASKS="Pong Breakout" SEEDS="1 2 3" FLAGS="--preset fast" \
+#   SCRIPTS="ddqn_atari a2c_atari" TASKS="Pong Breakout" SEEDS="1 2 3" FLAGS="--total-steps 1e6" \
 #     bash tools/sweep.sbatch --cpus-per-task=4 --time=1:00:00
 #
 # That counts the runs and submits this file, with any options passed on to sbatch. A task that is
@@ -51,7 +51,7 @@ export OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK
 workers=()
 [[ $script != a3c_* ]] || workers=(--processes "$SLURM_CPUS_PER_TASK")
 python=python3
-[[ ! -x .venv/bin/python || -n ${VIRTUAL_ENV:-} ]] || python=.venv/bin/python
+[[ ! -x .venv/bin/python || -n ${VIRTUAL_ENV:-}${CONDA_PREFIX:-} ]] || python=.venv/bin/python
 
 # exec, so that Slurm's SIGTERM reaches the script and Slurm waits for it to save.
 exec "${PYTHON:-$python}" "$script.py" --env "$task" --seed "$seed" --resume \

@@ -12,7 +12,7 @@ import torch
 from helpers import ROOT
 
 from common.envs import Step
-from common.frame_replay import Transitions
+from common.replay import Transitions
 from common.spaces import Spaces
 
 PATCHES = {"quantile": "ddqn_atari", "prioritised": "ddqn_atari", "ppo": "a2c_atari"}

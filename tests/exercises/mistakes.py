@@ -13,7 +13,7 @@ IN_PLACE = "an argument is changed in place, which spoils the caller's copy"
 CLIP = "    nn.utils.clip_grad_norm_({}.parameters(), {})\n"
 A2C_CLIP, A3C_CLIP = CLIP.format("network", "args.max_grad_norm"), CLIP.format("local", "max_norm")
 BACKWARD = "    loss.backward()\n"
-HUBER = 'nn.functional.smooth_l1_loss(q, y, reduction="none")'
+HUBER = 'nn.functional.huber_loss(q, y, reduction="none", delta=args.huber_threshold)'
 TARGETS = "    soft_update(target_actor, actor, args.target_tau)\n    soft_update(target_critic, critic, args.target_tau)\n"
 
 MISTAKES = {
@@ -271,9 +271,9 @@ MISTAKES = {
         ("the action gap is the target network's, not the online one's", "action_gap(all_q, q)", "action_gap(t := target(batch.observation), t.gather(1, batch.action[:, None])[:, 0])"),
         ("Q is that of the best action, not of the one taken", ".gather(1, batch.action.unsqueeze(1)).squeeze(1)", ".amax(1)"),
         ("Q is (B, 1) against targets of (B,), which broadcasts to B x B", "batch.action.unsqueeze(1)).squeeze(1)", "batch.action.unsqueeze(1))"),
-        ("the loss is a sum, not a mean", "huber_loss(q, y)", 'huber_loss(q, y, reduction="sum")'),
-        ("the loss is the absolute error, not Huber's", "huber_loss(q, y)", "l1_loss(q, y)"),
-        ("the loss is half the squared error, not Huber's", "huber_loss(q, y)", "mse_loss(q, y) / 2"),
+        ("the loss is a sum, not a mean", "huber_loss(q, y, delta=huber_threshold)", 'huber_loss(q, y, delta=huber_threshold, reduction="sum")'),
+        ("the loss is the absolute error, not Huber's", "huber_loss(q, y, delta=huber_threshold)", "l1_loss(q, y)"),
+        ("the loss is half the squared error, not Huber's", "huber_loss(q, y, delta=huber_threshold)", "mse_loss(q, y) / 2"),
         *[("the gradient is clipped, which the Huber loss makes needless", "    optimizer.step()\n    return", f"    nn.utils.clip_grad_norm_(online.parameters(), {x})\n    optimizer.step()\n    return") for x in (1, 10, 40)],
         # A2C
         (FIXED_GAMMA, "last_value, args.gamma", "last_value, 0.99"),
@@ -309,8 +309,10 @@ MISTAKES = {
         ("the rewards are not scaled: use `rewards`", "previous_actions, rewards, discounts", "previous_actions, batch.rewards, discounts"),
         ("the histories are one step late", "observations[:-1], previous_actions[:-1]", "observations[1:], previous_actions[1:]"),
         ("the history is given the action that is being valued", "observations[:-1], previous_actions[:-1]", "observations[:-1], previous_actions[1:]"),
-        ("the critic's loss is the squared error, not Huber's", "smooth_l1_loss", "mse_loss"),
-        ("the critic learns from padding and context: its mean is not masked", f"masked_mean({HUBER}, mask)", f"{HUBER}.mean()"),
+        ("the critic's loss is the squared error, not Huber's", HUBER, "(q - y).square()"),
+        ("the Huber loss's threshold is left at 1", ", delta=args.huber_threshold", ""),
+        ("the Huber loss's threshold is left at 1", "y, delta=huber_threshold", "y"),
+        ("the critic learns from padding and context: its mean is not masked", "masked_mean(errors, mask)", "errors.mean()"),
         ("the actor learns from padding and context: its mean is not masked", "- policy_q, mask)", "- policy_q, mask | True)"),
         ("the critic takes no step", "    descend(critic_optimizer, critic_loss, critic_lr)\n", ""),
         ("the actor takes no step", "    descend(actor_optimizer, actor_loss, actor_lr)\n", ""),

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.envs import Step
-from common.episode_replay import EpisodeReplay
+from common.replay import EpisodeReplay
 from common.spaces import Spaces
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.envs import Step
-from common.frame_replay import FrameReplay
+from common.replay import FrameReplay
 from common.spaces import Spaces
 
 EVENTS = ["play"] * 5 + ["life", "over", "cut"]

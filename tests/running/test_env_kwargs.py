@@ -29,6 +29,13 @@ def test_stored_arguments_reach_a_users_environment_only_if_typed_again(flag, th
     assert Path("thesis.txt").read_text() == "overwritten"
 
 
+def test_one_refusal_gives_all_the_flags_that_eval_needs(theirs, capsys):
+    capsys.readouterr()
+    assert main("a2c_atari", "--eval", "run", "--eval-episodes", 3) == 2
+    flags = shlex.split(capsys.readouterr().err.partition("flags: ")[2])
+    assert main("a2c_atari", *flags) == 0 and json.loads(capsys.readouterr().out)["episodes"] == 3
+
+
 def test_a_resume_uses_and_prints_them(theirs, capsys):
     capsys.readouterr()
     assert main("a2c_atari", "--resume", "--run-dir", "run", "--total-steps", 128, *ENV) == 0

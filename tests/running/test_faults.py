@@ -240,3 +240,26 @@ def test_a_torn_row_and_rows_past_the_checkpoint_are_dropped(trained):
         with open(f"my run/{name}.csv", "a") as file:
             file.write(tail)
     finish("rdpg")
+
+
+def test_a_slow_task_is_saved_by_the_clock(monkeypatch):
+    monkeypatch.setattr("common.run.SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr("common.run.Run.finish", lambda *_: None)  # as after SIGKILL
+    assert main("a2c_atari", *tiny("a2c_atari", *toy("a2c_atari"), "--run-dir", "run")) == 0
+    assert load("run")["step"] == load("run", "best.pt")["step"] == 96
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"), [("a3c_discrete", "--processes=2"), ("a2c_atari", "--parallel-envs")]
+)
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_workers_close_their_environments_even_within_a_step(script, flags, number):
+    env = "--env", "pitfalls:Slow-v0", "--env-kwargs", '{"hangs_at": 30}', "--num-envs", 2
+    with Launched(script, *endless(script, *env, flags)) as run:
+        run.until(lambda: episodes_logged() >= 2)
+        time.sleep(0.3)
+        assert os.listdir("open")
+        os.kill(run.pid, number)
+        run.exit_code()
+        wait_for(lambda: not run.workers())
+    assert not os.listdir("open")

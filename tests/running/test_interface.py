@@ -66,10 +66,11 @@ def test_every_setting_has_one_name_in_its_flag_in_args_and_in_config_json(scrip
 @every_script
 def test_explicit_flags_beat_the_preset_and_counts_may_be_written_freely(script):
     module = importlib.import_module(script)
-    assert module.parse_args([]).preset == ("fast" if script in GYM[1:] else "classic")
+    assert module.parse_args([]).preset == "fast"
     for name, preset in module.PRESETS.items():
         assert preset.keys() <= vars(module.parse_args([])).keys()
-        assert preset.items() <= vars(module.parse_args(["--preset", name])).items()
+        chosen = vars(module.parse_args(["--preset", name]))
+        assert all(chosen[k] == x for k, x in preset.items() if x is not None)
         for spelling in "1e7", "10_000_000":  # for some, this equals the default
             args = module.parse_args(["--total-steps", spelling, "--preset", name])
             assert args.total_steps == 10**7 and isinstance(args.total_steps, int)
@@ -376,8 +377,8 @@ def test_a_terminal_gets_a_bar_and_a_log_gets_lines(catch, monkeypatch):
         assert ("\r" in text) == terminal and "steps/s" in text and "return" in text
 
 
-def test_the_continuous_scripts_need_neither_ale_nor_opencv():
-    program = "import sys; sys.modules.update(ale_py=None, cv2=None); import rdpg, a3c_continuous\n"
+def test_the_continuous_scripts_do_not_need_ale():
+    program = "import sys; sys.modules.update(ale_py=None); import rdpg, a3c_continuous\n"
     for script in GYM[1:]:
         program += f"{script}.main({tiny(script, '--run-dir', script)})\n"
     Path("program.py").write_text(program)

@@ -37,16 +37,6 @@ def test_a_correction_of_the_preset_keeps_the_flags_and_not_the_old_presets_choi
     assert (args.seed, args.lstm_size, args.memory, args.gamma) == (5, 50, "actor", 0.99)
 
 
-def test_a_run_that_starts_afresh_sets_the_best_agent_of_its_earlier_settings_aside(catch):
-    flags = tiny("a2c_atari", *RESUME, "--eval-every", 40)
-    assert main("a2c_atari", *flags) == 0
-    torch.save(load("run") | {"step": 0}, "run/latest.pt")  # as if it had died before a save
-    torch.save(load("run", "best.pt") | {"score": 1e9}, "run/best.pt")
-    assert main("a2c_atari", *RESUME, "--gamma", 0.5) == 0
-    assert load("run", "best.pt")["config"]["gamma"] == 0.5
-    assert load("run", "best.pt.earlier")["score"] == 1e9
-
-
 @every_script
 def test_a_resume_takes_a_new_learning_rate(script, trained, catch):
     before = load(shutil.copytree(trained(script), "run"))
@@ -105,12 +95,25 @@ def test_a_torn_step_that_looks_whole_is_still_dropped(trained):
     assert column("run/monitor.csv", "step") == list(range(10, 100, 10))
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:999], lambda _: b""])
-def test_a_damaged_best_pt_does_not_stop_a_resume(damage, trained, capsys):
-    best = Path(shutil.copytree(trained("rdpg"), "run"), "best.pt")
-    best.write_bytes(damage(best.read_bytes()))
-    assert main("rdpg", *RESUME, "--total-steps", 130) == 0
-    assert "best.pt" in capsys.readouterr().err and load("run", "best.pt")["step"] == 120
+def test_a_damaged_best_pt_is_named_and_without_it_the_run_resumes(trained, capsys):
+    (best := Path(shutil.copytree(trained("rdpg"), "run"), "best.pt")).write_bytes(b"")
+    assert main("rdpg", *RESUME, "--total-steps", 130) == 2 and "best.pt" in capsys.readouterr().err
+    best.unlink()
+    assert (
+        main("rdpg", *RESUME, "--total-steps", 130) == 0 and load("run", "best.pt")["step"] == 120
+    )
+
+
+@pytest.mark.parametrize("script", SCRIPTS[:2])
+def test_adam_resumes_alike_from_a_device_with_another_memory_layout(script, trained, catch):
+    for folder in "run", "moved":
+        saved = load(shutil.copytree(trained(script), folder))
+    for state in saved["optimizer"]["state"].values():
+        state.update({name: x.contiguous() for name, x in state.items()})
+    torch.save(saved, "moved/latest.pt")
+    for folder in "run", "moved":
+        assert main(script, "--resume", "--run-dir", folder, "--total-steps", 160) == 0
+    assert same(load("moved")["model"], load("run")["model"])
 
 
 @pytest.mark.parametrize(

@@ -156,3 +156,9 @@ def test_workers_know_an_id_that_this_process_registered(monkeypatch):
     monkeypatch.setitem(gym.registry, "Mine-v3", gym.envs.registration.EnvSpec("Mine-v3", Quirky))
     train("a3c_continuous", "run", "--env", "Mine-v3")
     assert set(column("run/monitor.csv", "l")) == {5}
+
+
+def test_a_missing_ffmpeg_is_named(agent, monkeypatch, capsys):
+    monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", "no-such-program")
+    assert main("rdpg", "--eval", agent, *quirky("rdpg"), "--video", "a.mp4") == 2
+    assert "needs ffmpeg" in capsys.readouterr().err

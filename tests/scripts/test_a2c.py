@@ -51,6 +51,7 @@ def test_a_time_limit_bootstraps_from_the_last_frames(scripted):
         depth = frames.flatten(2).any(dim=2).sum(dim=1)
         return torch.zeros(len(frames), 3), 10.0 * (depth == 3)
 
+    network.modules = list
     network.normalizer = actor_critic("small").normalizer
     _, _, _, *rest, _ = rollout_of(network, "--max-episode-steps", "2", steps=4)
     assert a2c.n_step_returns(*rest, 0.5)[:, 0].tolist() == [4, 6, 4, 6]
@@ -105,7 +106,7 @@ def test_the_entropy_bonus_falls_with_the_step():
         layer = torch.nn.Linear(1, 2)
         layer.bias.data = tensor([1.0, 0])
         rollout = one_step_rollout(layer(torch.zeros(1)), torch.zeros(1))
-        args = a2c.parse_args(["--entropy-halved-at", "50"])
+        args = a2c.parse_args("--preset classic --entropy-halved-at 50".split())
         a2c.update(a2c.Agent(layer, torch.optim.SGD(layer.parameters(), 1)), rollout, args, step)
         return layer.bias[1].item()
 

@@ -40,8 +40,8 @@ def rollout_of(script, network, steps, **kwargs):
 
 def network_for(script, *flags, observation=(1,)):
     spaces = Spaces(list(observation), 3 if script is discrete else 2)
-    off_atari = ["--env", "mine", "--preset", "classic"] * (script is discrete and not spaces.atari)
-    args = script.parse_args([*off_atari, *flags])
+    task = ["--preset", "classic", "--env", "Pong" if spaces.atari else "mine"]
+    args = script.parse_args([*task * (script is discrete), *flags])
     args.normalize = False
     return script.ActorCritic(spaces, args)
 
@@ -160,11 +160,13 @@ def test_discrete_loss_is_summed_over_time():
     zeros = torch.zeros(2, 3)
     ended = zeros + 3, zeros.bool(), zeros, zeros[0]
     rollout = discrete.Rollout(logits, values, zeros.long(), *ended)
-    loss, _ = discrete.a3c_loss(rollout, discrete.parse_args([]))
+    loss, _ = discrete.a3c_loss(rollout, discrete.parse_args(["--preset", "classic"]))
     assert loss.item() == pytest.approx(2 * (2 * math.log(2) + 0.25 * 4 - 0.01 * math.log(2)))
     loss.backward()
     assert values.grad.flatten().tolist() == pytest.approx([-1 / 3] * 6)
-    later, _ = discrete.a3c_loss(rollout, discrete.parse_args(["--entropy-halved-at", "50"]), 150)
+    later, _ = discrete.a3c_loss(
+        rollout, discrete.parse_args("--preset classic --entropy-halved-at 50".split()), 150
+    )
     assert (later - loss).item() == pytest.approx(2 * 0.0075 * math.log(2), rel=1e-3)
 
 
@@ -197,7 +199,7 @@ def test_workers_are_spawned_with_one_thread(monkeypatch):
 
 @pytest.mark.parametrize(("flags", "masks"), [("", "111110"), ("--life-ends-return", "110110")])
 def test_atari_rewards_are_clipped_and_lives_end_returns_on_request(scripted, flags, masks):
-    args = discrete.parse_args(f"--num-steps 6 {flags}".split())
+    args = discrete.parse_args(f"--preset classic --num-steps 6 {flags}".split())
     games, network = discrete.build_envs(args), network_for(discrete, observation=[1, 80, 80])
     start = games.reset(0), torch.zeros(1, 256), args.num_steps, np.random.default_rng(0)
     rollout, _, _, episodes = discrete.collect_rollout(network, games, *start)
@@ -209,7 +211,9 @@ def test_atari_rewards_are_clipped_and_lives_end_returns_on_request(scripted, fl
 def test_a_life_lost_at_the_time_limit_is_terminal_only_if_lives_end_returns(
     scripted, flags, value
 ):
-    args = discrete.parse_args(f"--num-steps 3 --max-episode-steps 3 {flags}".split())
+    args = discrete.parse_args(
+        f"--preset classic --num-steps 3 --max-episode-steps 3 {flags}".split()
+    )
     games, network = discrete.build_envs(args), network_for(discrete, observation=[1, 80, 80])
     network.critic.weight.data.zero_()
     network.critic.bias.data.fill_(10)

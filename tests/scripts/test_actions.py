@@ -18,7 +18,7 @@ import ddqn_atari
 from benchmarks.tasks import Dials
 from common.encoder import ActionScores
 from common.envs import DiscreteBatch
-from common.frame_replay import Transitions
+from common.replay import Transitions
 from common.spaces import Spaces
 from common.utils import RunError, UsageError
 

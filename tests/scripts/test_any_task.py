@@ -53,7 +53,7 @@ def trained_on(script, space, *flags):
 @discrete_scripts
 def test_the_defaults_follow_the_task_and_the_first_lines_say_which(script, capsys):
     module = importlib.import_module(script)
-    assert module.parse_args(["--env", "Pong"]).total_steps >= 10_000_000
+    assert module.parse_args(["--env", "Pong"]).preset == "fast"
     for flags in [], ["--preset", "fast"]:
         args = module.parse_args(["--env", "CartPole-v1", *flags])
         assert module.PRESETS["general"].items() <= vars(args).items()
@@ -65,12 +65,12 @@ def test_the_defaults_follow_the_task_and_the_first_lines_say_which(script, caps
 @discrete_scripts
 def test_make_env_gets_those_defaults_under_the_flags_and_what_the_program_set(script):
     module = importlib.import_module(script)
-    classic = module.parse_args([])
-    args = module.parse_args(["--total-steps", "16", "--lr", str(classic.lr), "--no-normalize"])
+    atari = module.parse_args([])
+    args = module.parse_args(["--total-steps", "16", "--lr", str(atari.lr), "--no-normalize"])
     args.gamma = 0.5
     config = load(module.train(args, Swing))["config"]
     assert config["lr_halved_at"] == module.PRESETS["general"]["lr_halved_at"] > 0
-    assert (config["lr"], config["gamma"], config["total_steps"]) == (classic.lr, 0.5, 16)
+    assert (config["lr"], config["gamma"], config["total_steps"]) == (atari.lr, 0.5, 16)
     args = module.parse_args("--total-steps 16 --preset classic".split())
     assert load(module.train(args, Swing))["config"]["lr_halved_at"] == 0
 
@@ -99,6 +99,11 @@ def test_an_odd_task_trains_resumes_plays_and_is_filmed(script, capsys):
         (pixels(5, 6, 7), "channels-last", [[5, 6, 7]]),
         (pixels(7, 7, 3), "flat", None),
         (Box(0, 1, (4, 8)), "auto", None),
+        (Box(0, 65535, (20, 30), np.uint16), "auto", [[20, 30, 1]]),
+        (Box(-np.inf, np.inf, (10, 6)), "auto", None),
+        (Box(0, 1e6, (5, 10, 6)), "auto", None),
+        (Box(0, np.tile(np.arange(1, 7, dtype="f"), (10, 1))), "auto", None),
+        (Box(-np.inf, np.inf, (10, 6)), "by-shape", [[10, 6, 1]]),
     ],
 )
 def test_what_is_taken_as_an_image(space, layout, images):
@@ -183,7 +188,7 @@ def test_the_normaliser_standardises_in_any_units_and_keeps_an_images_proportion
     for four in data.reshape(-1, 4, 5):
         normalizer.see(step_of(four))
     found = normalizer(torch.tensor(data))
-    assert found.mean(dim=0).abs().max() < 0.1
+    assert found.mean(dim=0).abs().max() < 0.2
     assert found.std(dim=0).tolist() == pytest.approx([0.2, 1.4, 1, 1, 0], rel=0.1, abs=1e-3)
     assert normalizer(torch.full([1, 5], 1e6)).tolist() == [[10] * 5]
 

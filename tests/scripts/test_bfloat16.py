@@ -9,7 +9,7 @@ import torch
 from helpers import SCRIPTS, load, same, scores, train
 from torch import nn
 
-from common.encoder import use_bfloat16
+from common.networks import use_bfloat16
 
 each = pytest.mark.parametrize("script", SCRIPTS[:3])
 FAST = "--env", "Pong", "--preset", "fast"
@@ -45,7 +45,9 @@ def test_a_copy_such_as_a_target_network_uses_its_own_weights(duplicate, monkeyp
 @each
 def test_only_the_fast_presets_ask_for_it_and_a2cs_does_not(script):
     parse = importlib.import_module(script).parse_args
-    asked = [parse(flags).bfloat16 for flags in (FAST, [], ["--env", "CartPole-v1"])]
+    asked = [
+        parse(flags).bfloat16 for flags in ([], ["--preset", "classic"], ["--env", "CartPole-v1"])
+    ]
     assert asked == [script != "a2c_atari", False, False]
 
 

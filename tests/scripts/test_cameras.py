@@ -8,7 +8,7 @@ import pytest
 from helpers import GYM, SCRIPTS, load, main, same, settings, tiny, toy, train
 
 from benchmarks.tasks import Aim
-from common.episode_replay import EpisodeReplay
+from common.replay import EpisodeReplay
 
 AIM = "--env", "benchmarks.tasks:Aim-v0"
 

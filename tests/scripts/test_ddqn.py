@@ -9,8 +9,10 @@ from helpers import learned, load, main, same, scores, train
 from torch import nn, tensor
 
 import ddqn_atari as ddqn
-from common.frame_replay import Transitions
+from common.replay import Transitions
 from common.spaces import Spaces
+
+CLASSIC = ["--preset", "classic"]
 
 
 class Table(nn.Module):
@@ -97,8 +99,8 @@ def test_n_step_returns_discount_by_the_steps_really_taken():
     ("step", "epsilon"),
     [(0, 1), (50_000, 1), (550_000, 0.55), (1_050_000, 0.1), (13_050_000, 0.055), (10**9, 0.01)],
 )
-def test_default_epsilon_schedule(step, epsilon):
-    args = ddqn.parse_args([])
+def test_the_classic_epsilon_schedule(step, epsilon):
+    args = ddqn.parse_args(CLASSIC)
     falls = (args.eps_min, args.eps_decay_over), (args.eps_final, args.eps_final_over)
     assert ddqn.epsilon_at(step, args.warmup, args.eps_initial, *falls) == pytest.approx(epsilon)
 
@@ -156,7 +158,7 @@ def test_both_rmsprop_rules_are_reachable(flags, first_step):
     table = Table([0.0])
     table.q.grad = torch.ones(1)
     optimizer = ddqn.make_optimizer(
-        table, ddqn.parse_args(["--optimizer", "rmsprop", *flags.split()])
+        table, ddqn.parse_args([*CLASSIC, "--optimizer", "rmsprop", *flags.split()])
     )
     optimizer.step()
     assert -table.q.item() == pytest.approx(first_step, rel=1e-5)
@@ -186,7 +188,7 @@ def test_dead_units_stay_finite_under_centred_rmsprop():
 def test_the_default_rule_is_adam_and_flags_beat_its_settings():
     table = Table([0.0])
     table.q.grad = torch.full((1,), 1e-5)  # as large as eps, which so halves the step
-    ddqn.make_optimizer(table, ddqn.parse_args([])).step()
+    ddqn.make_optimizer(table, ddqn.parse_args(CLASSIC)).step()
     assert -table.q.item() == pytest.approx(1e-4 / 2, rel=1e-4)
     args = ddqn.parse_args("--lr 0.5 --optimizer-eps 0.25".split())
     assert (args.lr, args.optimizer_eps) == (0.5, 0.25)

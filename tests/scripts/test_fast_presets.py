@@ -1,4 +1,4 @@
-"""What the three scripts that play Atari have in common under --preset fast."""
+"""What the three scripts that play Atari have in common under the fast preset."""
 
 import pytest
 import torch
@@ -48,7 +48,9 @@ def test_training_follows_the_falling_entropy_bonus(script, catch):
 
 def test_a2cs_entropy_bonus_falls_in_a_line_to_a_share_of_itself():
     def weights(flags):
-        args = a2c_atari.parse_args(f"--entropy-loss-coefficient 8 {flags}".split())
+        args = a2c_atari.parse_args(
+            f"--preset classic --entropy-loss-coefficient 8 {flags}".split()
+        )
         return [a2c_atari.entropy_weight_at(step, args) for step in (0, 25, 50, 75, 1000)]
 
     assert weights("") == [8] * 5

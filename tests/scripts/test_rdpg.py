@@ -9,7 +9,7 @@ from helpers import learned, load, main, same, scores, tiny, train
 from toy_envs import Counter
 
 import rdpg
-from common.episode_replay import Sequences
+from common.replay import Sequences
 from common.spaces import Spaces
 
 SPACES = Spaces([3], 2, low=[-1, -1], high=[1, 1], dtype="float32")
@@ -110,6 +110,7 @@ def after_a_small_update(actor_output=0.0):
     terminal, mask = torch.tensor([[[0], [1], [0]], [[1], [1], [0]]]).bool()
     flags = (
         "--gamma 0.5 --no-normalize --reward-scale 1 --critic-lr 1 --actor-lr 1 --target-tau 0.25"
+        " --huber-threshold 1"
     )
     update(parts, Sequences(torch.zeros(4, 1, 1), actions, rewards, terminal, mask), *flags.split())
     return rdpg.Agent(*parts)
@@ -168,7 +169,7 @@ def test_the_critic_steps_first_and_each_step_moves_only_its_own_network():
 
     y = rdpg.q_targets(actor, critic, observations, actions, 10 * rewards, torch.tensor(0.9))
     q = critic(seen, previous, actions[1:])
-    expected = stepped(critic, torch.nn.functional.smooth_l1_loss(q[mask], y[mask]))
+    expected = stepped(critic, torch.nn.functional.huber_loss(q[mask], y[mask], delta=1000))
     expected += stepped(
         actor, -critic(seen, previous, actor(seen, previous)[0].tanh())[mask].mean()
     )
@@ -238,7 +239,9 @@ def test_noise_fades_after_the_warm_up():
 
 
 def test_the_actor_waits_for_the_critic_and_then_follows_it_warily():
-    flags = "--critic-lr 8 --actor-lr 6000 --warmup 10 --train-every 2 --no-anneal-lr"
+    flags = (
+        "--critic-lr 8 --actor-lr 6000 --warmup 10 --train-every 2 --no-anneal-lr --lr-halved-at 0"
+    )
     args = rdpg.parse_args(f"{flags} --critic-warmup 20".split())
     found = [rdpg.learning_rates_at(step, args) for step in (11, 29, 31, 33, 10**5)]
     assert found == [pytest.approx(x) for x in [(8, 0), (8, 0), (8, 2), (8, 4), (8, 6000)]]
@@ -304,3 +307,10 @@ def test_the_real_loop_learns_the_cue_only_with_a_memory(capsys, memory, low, hi
     assert (
         low <= scores("rdpg", "run/latest.pt", capsys, *env, "--eval-episodes", 100)["mean"] <= high
     )
+
+
+def test_both_rates_decay_with_the_step_whatever_the_runs_length():
+    args = rdpg.parse_args(
+        "--critic-lr 8 --actor-lr 4 --lr-halved-at 100 --total-steps 600".split()
+    )
+    assert rdpg.learning_rates_at(300, args) == (1, 0.5)

@@ -48,7 +48,7 @@ def test_a_bundle_beside_another_common_ends_with_the_scripts_weights(script, ca
     plain = train(script, "plain", *["--network", "nature"] * (script in ATARI))
     assert same(load("run")["model"], plain["model"])
     assert main(script, "--eval", "run/best.pt", "--eval-episodes", 1) == 0
-    assert ("class FrameReplay" in text) == (script == "ddqn_atari")
+    assert ("class AtariBatch" in text) == (script in SCRIPTS[:3])
     assert ("class SharedAdam" in text) == (script in A3C)
 
 
@@ -62,7 +62,7 @@ def test_the_header_lists_what_the_file_imports(script):
     block = re.search(r"(?s)\A# /// script\n(.*?)# ///\n", bundled(script))[1]
     needs = {line.split(">=")[0] for line in tomllib.loads(block.replace("# ", ""))["dependencies"]}
     assert {"torch", "gymnasium", "matplotlib", "filelock"} < needs
-    assert ("opencv-python-headless" in needs) == (script == "ddqn_atari")
+    assert ("opencv-python-headless" in needs) == (script in ("ddqn_atari", "rdpg"))
 
 
 @every_script

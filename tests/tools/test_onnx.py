@@ -105,3 +105,13 @@ def test_an_older_torch_that_exports_wrongly_is_named(fault, monkeypatch, capsys
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.6.0+cpu"))
     assert export.main([str(ROOT / "pretrained" / "a3c_continuous.pt"), "-o", "agent.onnx"]) == 2
     assert "torch>=2.13" in capsys.readouterr().err and not Path("agent.onnx").exists()
+
+
+@pytest.mark.parametrize("script", SCRIPTS[3:])
+def test_a_bad_reading_does_not_outlast_its_step(script):
+    assert export.main([str(ROOT / "pretrained" / f"{script}.pt"), "-o", "agent.onnx"]) == 0
+    session = onnxruntime.InferenceSession("agent.onnx")
+    seen, state = (np.full([2, given.shape[1]], 0.5, "f") for given in session.get_inputs())
+    seen[0, 0] = np.nan
+    (after,) = session.run(["next_state"], {"observation": seen, "state": state})
+    assert (after[0] == 0.5).all() and np.isfinite(after).all() and (after[1] != 0.5).any()

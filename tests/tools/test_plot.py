@@ -35,7 +35,7 @@ def test_the_table_groups_seeds_and_tells_experiments_apart(capsys):
     out, err = capsys.readouterr()
     assert [[*row[:5], row[-1]] for row in table_in(out)] == [
         ["Pong", "ddqn_atari double=True", "2", "1,500", "14.6", "100%"],
-        ["Pong", "ddqn_atari double=False", "1", "100", "-20.7 (only 10)", "0%"],
+        ["Pong", "ddqn_atari double=False", "1", "100", "-20.7", "0%"],
         ["Qbert (sticky actions)", "ddqn_atari", "1", "1,000", "5.0", ""],
     ]
     assert "e has finished no episode" in err and not Path("curves.png").exists()
@@ -292,4 +292,9 @@ def test_few_seeds_get_no_interval_and_a_stale_evaluation_is_not_used(capsys):
     assert plot.main(["*", "--table"]) == 0
     out = capsys.readouterr().out
     assert {row[5] for row in table_in(out)} == {"too few seeds"} and "needs 5 seeds" in out
-    assert "last 100 episodes" in out and "1 of the runs lack a final evaluation" in out
+    assert "last episodes" in out and "1 of the runs lack a final evaluation" in out
+
+
+def test_a_short_runs_score_is_that_of_its_end(capsys):
+    write_run("a", [-1200] * 20 + [-150] * 55, env="Pendulum-v1")
+    assert plot.main(["a", "--table"]) == 0 and table_in(capsys.readouterr().out)[0][4] == "-150.0"

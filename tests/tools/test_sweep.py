@@ -168,7 +168,7 @@ def test_a_variant_joins_a_finished_baseline_and_both_are_scored_on_fresh_episod
     assert contents("out/seed=5") == baseline and Path("out/variant=mine_seed=5").is_dir()
     played = scores("a2c_atari", "out/seed=5", capfd, "--eval-episodes", 7)["mean"]
     assert (first[1], first[4], first[6]) == ("a2c_atari", f"{played:.1f}", "baseline")
-    assert (second[1], second[6]) == ("mine", "0.50, not told apart")
+    assert (second[1], second[6]) == ("mine", "0.50, too few seeds")
     assert main(*before, "mine.py", "a2c_atari.py", *flags) == 2
 
 
@@ -180,3 +180,9 @@ def test_an_edit_of_a_script_or_its_common_changes_the_digest_and_a_comment_does
         path.write_text(f"{path.read_text('utf-8')}{more}\n", "utf-8")
         digests.append(code_digest(script))
     assert digests[0] == digests[1] and len(set(digests)) == 3
+
+
+def test_an_evaluation_runs_on_the_device_of_its_run(monkeypatch):
+    job, *others = planned("--", "rdpg", "--device", "cpu")
+    monkeypatch.setattr(subprocess, "Popen", lambda command, **_: command)
+    assert sweep.launch(job, True, "lock")[-2:] == ["--device", "cpu"] and len(others) == 4

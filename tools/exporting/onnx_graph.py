@@ -101,7 +101,11 @@ class Graph(nn.Module):
             observation = torch.cat([observation, state.pop().float()], dim=1)
         if self.spaces.images:
             observation = self.spaces.images_first(observation).float()
-        return self.step(self.network, self.spaces, observation, *state)
+        outputs = self.step(self.network, self.spaces, observation, *state)
+        if state and not self.spaces.atari:  # a NaN would otherwise stay in the state for ever
+            is_good = observation.isfinite().all(dim=1, keepdim=True)
+            outputs["next_state"] = outputs["next_state"].where(is_good, state[0])
+        return outputs
 
 
 def example_observations(spaces: Spaces) -> Tensor:

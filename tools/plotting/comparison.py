@@ -28,16 +28,18 @@ def interval(tasks: Scores) -> tuple[float, float] | None:
 def chance_to_beat(variant: Scores, baseline: Scores) -> tuple[float, float]:
     """The chance that a run beats one of the baseline's, as a mean over tasks, and its p-value.
 
-    A tie counts half. The p-value is two-sided, from shuffling each task's runs between the two.
+    A tie counts half. The p-value is two-sided: Mann and Whitney's exact test on each task, joined
+    by Fisher's method.
     """
-    rng, chances, by_luck = np.random.default_rng(0), [], []
-    for ours, theirs in zip(variant, baseline, strict=True):
-        ranks, count = stats.rankdata(np.concatenate([ours, theirs])), len(ours)
-        shuffled = rng.permuted(np.tile(ranks, (RESAMPLES, 1)), axis=1)
-        wins = np.vstack([ranks, shuffled])[:, :count].sum(axis=1) - count * (count + 1) / 2
-        shares = wins / (count * len(theirs))  # Mann and Whitney's U, over the number of pairs
-        chances.append(shares[0])
-        by_luck.append(shares)
-    chance = float(np.mean(chances))
-    as_far = abs(np.mean(by_luck, axis=0) - 0.5) >= abs(chance - 0.5) - 1e-9
-    return chance, float(as_far.mean())
+    pairs = list(zip(variant, baseline, strict=True))
+    chance = np.mean([np.sign(ours[:, None] - theirs).mean() for ours, theirs in pairs]) / 2 + 0.5
+    side = "greater" if chance > 0.5 else "less"
+    p_values = [
+        stats.mannwhitneyu(*pair, alternative=side, method="exact").pvalue for pair in pairs
+    ]
+    return float(chance), min(2 * float(stats.combine_pvalues(p_values).pvalue), 1.0)
+
+
+def least_p_value(variant: Scores, baseline: Scores) -> float:
+    """What so many seeds give if every run beats all of the baseline's."""
+    return chance_to_beat([*map(np.ones_like, variant)], [*map(np.zeros_like, baseline)])[1]

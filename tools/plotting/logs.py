@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.logger import read_table
-from common.migrate import settings_up_to_date
+from common.migrate import settings_from_format_1, settings_from_format_2
 
 Columns = dict[str, np.ndarray]
 SCORE_FILE, CODE_FILE = "score.json", "code.json"  # which a sweep writes
@@ -68,7 +68,9 @@ def read_run(path: Path) -> Log:
         except (ValueError, TypeError):
             raise LogError(f"{settings} is not a JSON object. Mend it or move it away") from None
         if config.keys() >= {"preset", "script"}:
-            config = settings_up_to_date(config)
+            written = config.get("format", 1)
+            for step in [settings_from_format_1, settings_from_format_2][written - 1 :]:
+                config = step(config["script"], config)
     if (digest := files[0].with_name(CODE_FILE)).is_file():
         config["code"] = json.loads(digest.read_bytes())["code"]
     return Log(path, config, {"r": scores, "step": steps, "t": times[order]})

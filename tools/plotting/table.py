@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tools.plotting.comparison import FEWEST_SEEDS, chance_to_beat, interval, iqm
+from tools.plotting.comparison import FEWEST_SEEDS, chance_to_beat, interval, iqm, least_p_value
 from tools.plotting.experiments import Groups
 from tools.plotting.logs import Log, LogError, final_evaluation, read_series
 
@@ -36,7 +36,7 @@ class Row(NamedTuple):
     logs: list[Log]
     scores: list[np.ndarray]  # for each task that it covers
     interval: tuple[float, float] | None
-    against: tuple[float, float] | None  # the baseline: the chance to beat it, and a p-value
+    against: tuple[float, ...] | None  # the chance to beat the baseline, its p, and the least p
 
 
 class Summary(NamedTuple):
@@ -50,7 +50,8 @@ def last_value(log: Log, name: str) -> float:
     values = read_series(log, name)["y"]
     if not len(values):
         raise LogError(f"{log.path} has logged no {name} yet")
-    return float(values[-100:].mean() if name == "return" else values[-1])
+    last = min(100, math.ceil(len(values) / 10))  # a short run's last hundred would be all of it
+    return float(values[-last:].mean() if name == "return" else values[-1])
 
 
 def reference(task: str, y: str) -> tuple[float, float] | None:
@@ -62,8 +63,9 @@ def rows_of(
 ) -> list[Row]:
     rows = []
     for label, own in scores.items():
-        is_variant = label != baseline and baseline in scores
-        against = chance_to_beat(own, scores[baseline]) if is_variant else None
+        against = None
+        if label != baseline and baseline in scores:
+            against = *chance_to_beat(own, scores[baseline]), least_p_value(own, scores[baseline])
         rows.append(Row(task, label, runs[label], own, interval(own), against))
     return rows
 
@@ -100,7 +102,7 @@ def summarise(groups: Groups, y: str) -> Summary:
     if played and not missing:
         source, values = "final evaluation", played
     else:
-        source = {"return": "last 100 episodes", "eval": "last evaluation"}.get(y, f"last {y}")
+        source = {"return": "last episodes", "eval": "last evaluation"}.get(y, f"last {y}")
         values = {log.path: last_value(log, y) for log in logs}
         if missing < len(played):
             notes.append(f"{missing} of the runs lack a final evaluation, so none is used.")
@@ -118,7 +120,7 @@ def summarise(groups: Groups, y: str) -> Summary:
         notes.append(f"An interval needs {FEWEST_SEEDS} seeds on each task.")
     if any(row.against for row in rows):
         notes.append(
-            "Better or worse is said if a permutation test has p < 0.05, over the whole table."
+            "Better or worse is said if an exact rank test has p < 0.05, over the whole table."
         )
     return Summary(rows + overall, y, source, notes)
 
@@ -142,15 +144,13 @@ def markdown(summary: Summary) -> str:
         decimals = min(max(1, 1 - math.floor(math.log10(abs(middle) or 1))), 9)
         decimals = 2 if row.task == ALL_TASKS else decimals
         score = f"{middle:.{decimals}f}"
-        fewest = min(len(log.episodes["r"]) for log in row.logs)
-        if fewest < 100 and source == "last 100 episodes":
-            score += f" (only {fewest})"
         span = " to ".join(f"{x:.{decimals}f}" for x in row.interval or ()) or "too few seeds"
         verdict = "baseline" if row.task in compared else ""
         if row.against:
-            chance, p_value = row.against
+            chance, p_value, least = row.against
             verdict = "better" if chance > 0.5 else "worse"
-            verdict = verdict if p_value * comparisons < 0.05 else "not told apart"  # Bonferroni
+            verdict = verdict if p_value * comparisons < 0.05 else "not significant"  # Bonferroni
+            verdict = verdict if least * comparisons < 0.05 else "too few seeds"
             verdict = f"{chance:.2f}, {verdict}"
         known = reference(row.task, y)
         human = f"{(middle - known[0]) / (known[1] - known[0]):.0%}" if known else ""

@@ -15,7 +15,7 @@ import filelock
 from common.checkpoint import load_checkpoint
 from common.cli import FREE
 from common.migrate import FORMAT
-from common.utils import UsageError, exit_is_a_failure
+from common.utils import UsageError
 from tools.loading.scripts import code_digest, load_script
 from tools.plotting.logs import CODE_FILE
 
@@ -155,7 +155,7 @@ def plan_for(
         settings = parse([*base, *flags])
         if (twin := seen.setdefault(repr(vars(settings) | {"argv": None}), names)) is not names:
             raise UsageError(f"{' '.join(twin)} and {' '.join(names)} are the same run")
-        with exit_is_a_failure(), contextlib.redirect_stdout(sys.stderr), contextlib.chdir("."):
+        with contextlib.redirect_stdout(sys.stderr), contextlib.chdir("."):
             envs = script["build_envs"](settings, training=False)
             with contextlib.closing(envs):
                 script["build_agent"](settings, envs, 0)
