@@ -41,7 +41,7 @@ from common.normalize import Normalizer
 from common.replay import EpisodeReplay, Sequences
 from common.run import Run
 from common.spaces import Spaces
-from common.utils import UsageError, inverse_time_decay, linear_decay, loss_report, use_threads
+from common.utils import UsageError, linear_decay, loss_report, use_threads
 
 SCRIPT = "rdpg"
 State = tuple[Tensor, Tensor] | None  # an LSTM's; None is a fresh one
@@ -55,7 +55,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "critic_lr": 1e-3, "actor_lr": 1e-4, "anneal_lr": False, "total_steps": 1_000_000,
         "batch_size": 64, "trajectory_length": 5, "context_steps": 0, "train_every": 5,
         "warmup": 10_000, "pink_noise": False, "ou_theta": 0.15, "ou_sigma": 0.2,
-        "noise_decay_over": 50_000, "noise_floor": 0.0, "huber_threshold": 1.0, "lr_halved_at": 0,
+        "noise_decay_over": 50_000, "noise_floor": 0.0, "huber_threshold": 1.0,
     },
 }
 
@@ -72,7 +72,6 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--critic-lr", type=positive, default=3e-3, help="the critic's learning rate")
     add("--actor-lr", type=positive, default=1e-3, help="the actor's learning rate")
     add("--anneal-lr", action=switch, default=True, help="lower both to 0 at --total-steps")
-    add("--lr-halved-at", type=count, default=10_000, help="N in lr / (1 + step / N), or 0")
     add("--target-tau", type=fraction, default=0.08, help="how far the targets move in an update")
     add("--critic-warmup", type=count, help="steps before the actor learns, after --init-from")
     add("--buffer-size", type=size, default=1_000_000, help="steps held")
@@ -239,7 +238,6 @@ def explore(
 def learning_rates_at(step: int, args: argparse.Namespace) -> tuple[float, float]:
     """The critic's and the actor's, which after --critic-warmup rises over 3,000 updates."""
     decay = linear_decay(step, args.total_steps) if args.anneal_lr else 1.0
-    decay *= inverse_time_decay(step, args.lr_halved_at)
     updates = (step - 1 - args.warmup - args.critic_warmup) / args.train_every  # the actor's so far
     ramp = min(max(updates + 1, 0) / 3_000, 1) if args.critic_warmup else 1.0
     return args.critic_lr * decay, args.actor_lr * ramp * decay

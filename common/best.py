@@ -18,6 +18,11 @@ def noise_of(scores: Sequence[float]) -> float:
     return math.sqrt(np.square(np.diff(scores)).sum() / (2 * max(len(scores) - 1, 1)))
 
 
+def at_most(scores: Sequence[float]) -> float:
+    """What their agent may really score: two standard errors over their mean."""
+    return fmean(scores) + 2 * noise_of(scores) / len(scores) ** 0.5 if scores else math.inf
+
+
 class BestAgent:
     """Keeps a copy of the agent on trial, and scores it by the training episodes that follow.
 
@@ -28,6 +33,7 @@ class BestAgent:
         self.model, self.peak, self.evaluates = model, peak, evaluates
         self.trial: dict[str, Any] = {"model": copy_of(model), "step": step}
         self.scores: list[float] = []
+        self.last_trial = math.inf  # at most. A long one can show a fall that 20 episodes cannot
         # The largest of any trial. A lucky trial shows little, since it has missed the rare losses.
         self.noise = peak.get("noise", 0.0)
 
@@ -47,6 +53,7 @@ class BestAgent:
             is_better = not self.peak or self.at_least(self.trial) >= self.at_least(self.peak)
             if is_better and not self.goes_by_evaluation:
                 self.peak = self.trial
+            self.last_trial = at_most(self.scores)
             self.trial, self.scores = {"model": copy_of(self.model), "step": step}, []
 
     def evaluated(self, step: int, score: float, model: nn.Module) -> None:
@@ -55,7 +62,7 @@ class BestAgent:
 
     def choose(self, step: int, recent: Sequence[float]) -> dict[str, Any]:
         score, episodes = fmean(recent or [-math.inf]), max(len(recent), 1)
-        at_most = score + 2 * noise_of(recent) / episodes**0.5
-        if self.goes_by_evaluation or (self.peak and self.at_least(self.peak) > at_most):
+        lately = min(at_most(recent), self.last_trial)
+        if self.goes_by_evaluation or (self.peak and self.at_least(self.peak) > lately):
             return self.peak
         return {"model": self.model, "step": step, "score": score, "training_episodes": episodes}

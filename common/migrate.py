@@ -54,9 +54,8 @@ def settings_from_format_2(script: str, saved: dict[str, Any]) -> dict[str, Any]
     config = {name: x for name, x in saved.items() if name not in ("schedule_start", "lr_ramp")}
     is_atari = on_atari(argparse.Namespace(**{"env_kwargs": None} | config))
     config |= {"clips_outliers": is_atari, "strict": is_atari}  # they have no bearing there
-    config |= {"huber_threshold": 1.0, "lr_halved_at": 0} if script == "rdpg" else {}
-    if script == "ddqn_atari":
-        config |= {"huber_threshold": 1.0, "interactions": 16 * is_atari}
+    config |= {"huber_threshold": 1.0} if script in ("ddqn_atari", "rdpg") else {}
+    config |= {"interactions": 16 * is_atari} if script == "ddqn_atari" else {}
     if "network" in config and not is_atari:
         with_a_gru = {"deep": "dense-no-skip", "small": "dense-small"}  # it chose only A3C's GRU
         names = with_a_gru if script == "a3c_discrete" else {}

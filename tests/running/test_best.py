@@ -104,3 +104,9 @@ def test_a_network_that_keeps_an_activation_is_copied_and_saved(catch, monkeypat
 
     monkeypatch.setattr(a2c_atari.ActorCritic, "forward", forward)
     assert train("a2c_atari", "run")["step"] == 96 and load("run", "best.pt")["step"]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_fall_that_is_small_beside_the_noise_shows_over_many_episodes(seed):
+    rng, levels = np.random.default_rng(seed), np.repeat([0, -20], [6000, 2000])
+    assert chosen_among(rng.normal(levels, 50).tolist()) <= 6000

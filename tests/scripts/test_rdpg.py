@@ -239,9 +239,7 @@ def test_noise_fades_after_the_warm_up():
 
 
 def test_the_actor_waits_for_the_critic_and_then_follows_it_warily():
-    flags = (
-        "--critic-lr 8 --actor-lr 6000 --warmup 10 --train-every 2 --no-anneal-lr --lr-halved-at 0"
-    )
+    flags = "--critic-lr 8 --actor-lr 6000 --warmup 10 --train-every 2 --no-anneal-lr"
     args = rdpg.parse_args(f"{flags} --critic-warmup 20".split())
     found = [rdpg.learning_rates_at(step, args) for step in (11, 29, 31, 33, 10**5)]
     assert found == [pytest.approx(x) for x in [(8, 0), (8, 0), (8, 2), (8, 4), (8, 6000)]]
@@ -307,10 +305,3 @@ def test_the_real_loop_learns_the_cue_only_with_a_memory(capsys, memory, low, hi
     assert (
         low <= scores("rdpg", "run/latest.pt", capsys, *env, "--eval-episodes", 100)["mean"] <= high
     )
-
-
-def test_both_rates_decay_with_the_step_whatever_the_runs_length():
-    args = rdpg.parse_args(
-        "--critic-lr 8 --actor-lr 4 --lr-halved-at 100 --total-steps 600".split()
-    )
-    assert rdpg.learning_rates_at(300, args) == (1, 0.5)
