@@ -26,11 +26,11 @@ def at_most(scores: Sequence[float]) -> float:
 class BestAgent:
     """Keeps a copy of the agent on trial, and scores it by the training episodes that follow.
 
-    An agent is a dict of `model`, `step`, `score`, and `training_episodes` if those gave the score.
+    An agent is a dict of `model`, `step`, `score`, and the `training_episodes` that gave it.
     """
 
-    def __init__(self, model: nn.Module, step: int, peak: dict[str, Any], evaluates: bool) -> None:
-        self.model, self.peak, self.evaluates = model, peak, evaluates
+    def __init__(self, model: nn.Module, step: int, peak: dict[str, Any]) -> None:
+        self.model, self.peak = model, peak
         self.trial: dict[str, Any] = {"model": copy_of(model), "step": step}
         self.scores: list[float] = []
         self.last_trial = math.inf  # at most. A long one can show a fall that 20 episodes cannot
@@ -39,30 +39,20 @@ class BestAgent:
 
     def at_least(self, agent: dict[str, Any]) -> float:
         """What the agent scores beyond doubt: three standard errors under its score."""
-        return float(agent["score"] - 3 * self.noise / agent.get("training_episodes", 10) ** 0.5)
-
-    @property
-    def goes_by_evaluation(self) -> bool:
-        return self.evaluates and bool(self.peak) and "training_episodes" not in self.peak
+        return float(agent["score"] - 3 * self.noise / agent["training_episodes"] ** 0.5)
 
     def see(self, step: int, scores: Sequence[float]) -> None:
         self.scores += scores
         if len(self.scores) >= TRIAL_EPISODES and step >= 1.05 * self.trial["step"]:
             self.noise = max(self.noise, noise_of(self.scores))
             self.trial |= {"score": fmean(self.scores), "training_episodes": len(self.scores)}
-            is_better = not self.peak or self.at_least(self.trial) >= self.at_least(self.peak)
-            if is_better and not self.goes_by_evaluation:
+            if not self.peak or self.at_least(self.trial) >= self.at_least(self.peak):
                 self.peak = self.trial
             self.last_trial = at_most(self.scores)
             self.trial, self.scores = {"model": copy_of(self.model), "step": step}, []
 
-    def evaluated(self, step: int, score: float, model: nn.Module) -> None:
-        if not self.goes_by_evaluation or score >= self.peak["score"]:
-            self.peak = {"model": model, "step": step, "score": score}
-
     def choose(self, step: int, recent: Sequence[float]) -> dict[str, Any]:
         score, episodes = fmean(recent or [-math.inf]), max(len(recent), 1)
-        lately = min(at_most(recent), self.last_trial)
-        if self.goes_by_evaluation or (self.peak and self.at_least(self.peak) > lately):
+        if self.peak and self.at_least(self.peak) > min(at_most(recent), self.last_trial):
             return self.peak
         return {"model": self.model, "step": step, "score": score, "training_episodes": episodes}

@@ -26,6 +26,7 @@ NEVER_SAVED = OF_EVAL | {"argv", "run_dir", "resume", "max_minutes", "eval"}
 OF_ONE_RUN = {"device", "processes", "parallel_envs", "bfloat16", "target_return"}
 FREE = NEVER_SAVED | OF_ONE_RUN | {"total_steps", "tensorboard", "lr", "critic_lr", "actor_lr"}
 FREE |= {"save_every", "eval_every", "eval_episodes", "save_freq", "print_freq"}
+NOT_INHERITED = OF_ONE_RUN | {"critic_warmup", "eval_every", "strict", "clips_outliers"}
 # The weights depend on these, so --init-from keeps them even under another preset.
 OF_THE_NETWORK = {"network", "dueling", "memory", "lstm_size", "min_variance", "normalize"}
 WITHHELD = "<withheld>"  # in an exported file, in place of a value of --env-kwargs
@@ -79,11 +80,16 @@ def saved_settings(typed: dict[str, Any], script: str, presets: Presets) -> dict
     if resuming and checkpoint.get("on_target") and "total_steps" in typed:
         dropped |= {"target_return"} if typed["total_steps"] > saved["total_steps"] else set()
     if not resuming:
-        dropped |= FREE if "eval" in typed else OF_ONE_RUN | {"critic_warmup"}
-    starts_anew = not checkpoint["step"] if resuming else "eval" not in typed
-    if starts_anew and typed.get("preset", saved["preset"]) != saved["preset"]:
-        chosen = {name for preset in presets.values() for name in preset}
-        dropped |= chosen if resuming else chosen - OF_THE_NETWORK
+        dropped |= FREE if "eval" in typed else NOT_INHERITED
+    if not resuming and typed.get("normalize", saved["normalize"]) != saved["normalize"]:
+        refuse(f"{path} has its normalisers, so --normalize cannot change")
+    same_presets = saved["preset"], saved["preset"].replace("general", "fast")
+    is_other = typed.get("preset", saved["preset"]) not in same_presets
+    chosen = {"preset", *(name for preset in presets.values() for name in preset)}
+    if resuming and not checkpoint["step"]:  # it failed at once, and is being corrected
+        dropped |= chosen if is_other or typed.get("env", saved["env"]) != saved["env"] else set()
+    elif not resuming and is_other:
+        dropped |= chosen - OF_THE_NETWORK
 
     # A file may be a stranger's, so it imports nothing, and hands nothing to the user's own code.
     wanted = ["--env", saved["env"]] if ":" in saved["env"] and "env" not in typed else []
@@ -105,10 +111,13 @@ def is_harmless(config: dict[str, Any]) -> bool:
 
 
 def for_task(args: argparse.Namespace, env_id: str, parse_args: Any) -> argparse.Namespace:
-    """The settings with this task's preset, and whatever a program has changed since parsing."""
-    parsed, wanted = vars(parse_args(args.argv)), vars(parse_args([*args.argv, "--env", env_id]))
-    changed = {k: x for k, x in plain_copy(vars(args)).items() if x != parsed.get(k)}
-    return argparse.Namespace(**wanted | changed | {"env": env_id})
+    """Parse again, since settings follow from the task and from what a program has changed."""
+    parsed, now = vars(parse_args(args.argv)), plain_copy(vars(args)) | {"env": env_id}
+    changed = {name: x for name, x in now.items() if x != parsed.get(name)}
+    leading = [name for name in ("env", "preset", "run_dir", "init_from") if changed.get(name)]
+    flags = [f"--{name.replace('_', '-')}={changed.pop(name)}" for name in leading]
+    wanted = parse_args([*args.argv, *flags, *["--resume"] * bool(args.resume)])
+    return argparse.Namespace(**vars(wanted) | changed)
 
 
 def with_exit_code(main: Callable[..., None]) -> Callable[..., int]:

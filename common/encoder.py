@@ -43,9 +43,7 @@ class Convolutions(nn.Module):
         self.sizes = [*map(math.prod, images), self.features]
         for height, width, channels in images:
             stride = min(math.ceil(max(height, width) / 16), height, width)
-            padding: Any = (
-                [padding_to_cover(side, stride) for side in (height, width)] if whole else 1
-            )
+            padding: Any = [padding_to_cover(x, stride) for x in (height, width)] if whole else 1
             layers = nn.Sequential(nn.Conv2d(channels, 16, stride + 2, stride, padding), nn.ReLU())
             blank = torch.zeros(channels, height, width)
             while max((maps := layers(blank)).shape[1:]) > 10:  # halve them until they are small

@@ -42,11 +42,8 @@ FORMAT_1_IMPLIED: dict[str, dict[str, Any]] = {
     "rdpg": {"normalize": False, "critic_warmup": 0, "return_scaling": "none",
              "pink_noise": False, "hidden_size": 64, "image_layout": "flat"},
 }
-FORMAT_1_NAMES = {
-    "ddqn_atari": {"burnin": "warmup"},
-    "a2c_atari": {"alpha": "beta2", "eps": "optimizer_eps"},
-    "rdpg": {"tau": "target_tau"},
-}
+FORMAT_1_NAMES = {"ddqn_atari": {"burnin": "warmup"}, "rdpg": {"tau": "target_tau"},
+                  "a2c_atari": {"alpha": "beta2", "eps": "optimizer_eps"}}
 # fmt: on
 
 

@@ -32,7 +32,7 @@ class RunningMoments(nn.Module):
     def update(self, samples: Tensor, forgotten: int = 0) -> None:  # (samples, *shape)
         """Merge a batch in. There is no lock: a race between workers adds an error that fades."""
         earlier = int(self.count.add_(len(samples))) - len(samples)
-        if earlier >= forgotten > 0:  # so the first batch past that count replaces all before it
+        if earlier >= forgotten > 0:  # the first batches past that count replace all before them
             earlier = max(earlier - forgotten - len(samples), 0)
         share = len(samples) / (earlier + len(samples))
         mean = samples.mean(dim=0)

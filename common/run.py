@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import errno
 import importlib.util
 import json
 import math
@@ -40,8 +41,8 @@ class Run(contextlib.ExitStack):
     def __init__(self, args: argparse.Namespace, make_env: MakeEnv | None, parse_args: Any) -> None:
         super().__init__()
         self.args = args = for_task(args, MAKE_ENV if make_env else args.env, parse_args)
-        self.make_env, self.launched, self.stop = make_env, time.monotonic(), StopFlag()
-        self.saved_at = self.launched
+        self.make_env, self.stop = make_env, StopFlag()
+        self.launched = self.saved_at = time.monotonic()
         settings = {name: x for name, x in vars(args).items() if name != "argv"}
         self.config = json.loads(json.dumps(settings, default=str))
         name = f"{args.script}-{args.env}-{args.seed}-{datetime.now():%Y%m%d-%H%M%S.%f}"[:-3]
@@ -95,11 +96,12 @@ class Run(contextlib.ExitStack):
                 raise filelock.Timeout(str(self.folder))
         except OSError as error:
             cause = "a live run is using it" if isinstance(error, filelock.Timeout) else error
-            raise UsageError(f"cannot use {self.folder}: {cause}") from error
+            if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):  # some clusters have no locks
+                raise UsageError(f"cannot use {self.folder}: {cause}") from error
         if self.step and replay is not None:
             load_replay(self.folder / "replay.pt", replay, [self.step, self.episodes])
         self.enter_context(self.stop.catching_signals())
-        self.best = BestAgent(self.model, self.step, self.read_best(), bool(self.args.eval_every))
+        self.best = BestAgent(self.model, self.step, self.read_best())
         self.save_latest()  # first, so that a folder with any file in it can be resumed
         task = {"make_env": envs.name} if self.make_env else {}
         write_config(self.folder, self.config | task | {"file": source_file(self.model).name})
@@ -122,13 +124,16 @@ class Run(contextlib.ExitStack):
             self.model.normalizer.start(envs, self.seed)
 
     def read_best(self) -> dict[str, Any]:
-        """The agent to beat."""
-        if not (self.step and (self.folder / "best.pt").exists()):
-            return {}
-        best, model = load_checkpoint(self.folder, self.args.script), copy_of(self.model)
-        restore(model, best)
-        kept = best.keys() & {"step", "score", "training_episodes", "noise"}
-        return {name: best[name] for name in kept} | {"model": model}
+        """The agent to beat. One that cannot be compared with this run's is set aside."""
+        path, model = self.folder / "best.pt", copy_of(self.model)
+        with contextlib.suppress(UsageError, KeyError):  # damaged, or scored by an evaluation
+            if self.step:
+                restore(model, best := load_checkpoint(path, self.args.script))
+                facts = {name: best[name] for name in ("step", "score", "training_episodes")}
+                return facts | {"model": model, "noise": best.get("noise", 0.0)}
+        if path.exists():
+            say(f"warning: best.pt is now {path.replace(f'{path}.earlier').name}")
+        return {}
 
     @property
     def seconds(self) -> float:
@@ -185,9 +190,8 @@ class Run(contextlib.ExitStack):
             self.logger.draw(RECENT_EPISODES)
 
     def evaluate(self, policy_class: type[BasePolicy], build_envs: Any) -> None:
-        seed = seed_for(self.args.seed, "validation")  # not --eval's, which so is a fair test
-        model, wanted = copy_of(self.model), self.args.eval_episodes
-        policy = policy_class(model, self.spaces, seed)
+        seed, wanted = seed_for(self.args.seed, "validation"), self.args.eval_episodes
+        policy = policy_class(copy_of(self.model), self.spaces, seed)
         with own_random_streams(seed):
             env = build_envs(self.args, self.make_env, training=False)
             with contextlib.closing(env):
@@ -197,7 +201,6 @@ class Run(contextlib.ExitStack):
             self.logger.evaluations.append({"step": self.step, "mean": mean, "std": std})
             self.logger.to_board(self.step, {"eval_mean": mean})
             say(f"step {self.step:,} | evaluation {mean:.4g} +- {std:.3g}")
-            self.best.evaluated(self.step, mean, model)
 
     def write(self, name: str, parts: dict[str, Any], facts: dict[str, Any]) -> None:
         facts |= {"script": self.args.script, "config": self.config, "noise": self.best.noise}

@@ -44,7 +44,7 @@ def test_a_collapse_at_the_end_spares_best_pt_and_so_does_a_resume(monkeypatch, 
 def chosen_among(returns):
     """The episode after which the chosen agent was taken. Each episode is one step."""
     network = torch.nn.Linear(1, 1)
-    choice = BestAgent(network, 0, {}, evaluates=False)
+    choice = BestAgent(network, 0, {})
     for episode, score in enumerate(returns, 1):
         network.weight.data.fill_(episode)
         choice.see(episode, [score])

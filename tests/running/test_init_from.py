@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ATARI, ROOT, SCRIPTS, learned, load, main, same, scores, toy
+from helpers import ATARI, ROOT, SCRIPTS, learned, load, main, same, scores, settings, toy, train
 
 from common.checkpoint import load_checkpoint
 
@@ -27,7 +27,7 @@ def test_the_run_starts_at_0_with_the_files_agent_and_settings(script, name, tra
     assert new["step"] == new["episodes"] == 0 and same(new["model"], old["model"])
     changed = {key for key, value in old["config"].items() if new["config"][key] != value}
     ours = {"init_from", "run_dir", "max_minutes", "seed", "gamma"}
-    assert ours <= changed <= ours | {"critic_warmup", "processes"}
+    assert ours <= changed <= ours | {"critic_warmup", "processes", "eval_every"}
     for target, source in (
         ("target", "model"),
         ("target_actor", "model"),
@@ -112,3 +112,14 @@ def test_a_pretrained_agent_still_plays_well_after_a_short_run(capsys):
     saved = start_from("a3c_continuous", file, "--total-steps", 8000, "--processes", 1)
     assert not torch.equal(saved["model"]["mean.weight"], load(".", file)["model"]["mean.weight"])
     assert scores("a3c_continuous", "new/latest.pt", capsys)["mean"] > -300
+
+
+def test_fast_is_no_other_preset_than_general_and_the_normalisers_cannot_go():
+    train("a2c_atari", "run", "--env", "CartPole-v1", "--lr", 1e-5)
+    assert settings("a2c_atari", "--init-from", "run", "--preset", "fast").lr == 1e-5
+    assert main("a2c_atari", "--init-from", "run", "--no-normalize") == 2
+
+
+def test_a_new_run_from_an_old_file_has_todays_guards():
+    args = settings("rdpg", "--init-from", ROOT / "pretrained" / "rdpg.pt")
+    assert args.strict and args.clips_outliers and not args.eval_every

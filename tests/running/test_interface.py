@@ -91,8 +91,7 @@ def test_the_run_folder(script, trained):
     latest, best = load(folder), load(folder, "best.pt")
     assert (latest["format"], latest["script"], latest["step"]) == (FORMAT, script, 96)
     assert latest["episodes"] == len(rows(folder / "monitor.csv")) > 0
-    assert best.keys() == {"score", "noise", *KEYS}
-    assert best["score"] == pytest.approx(max(column(folder / "eval.csv", "mean")))
+    assert best.keys() == {"score", "noise", "training_episodes", *KEYS}
     assert np.ptp(Image.open(folder / "curve.png").convert("RGB"), axis=2).any(), "it has colour"
 
 
@@ -109,16 +108,13 @@ def test_a_seed_repeats_with_evaluation_on_or_off_from_a_notebook(
 
 
 @every_script
-def test_best_pt_is_the_agent_that_earned_its_score(script, trained, catch, monkeypatch):
-    module, best = importlib.import_module(script), trained(script) / "best.pt"
-    args, seed = module.parse_args(["--eval", str(best)]), seed_for(0, "validation")
-    policy, env = module.load_policy(best), module.build_envs(args, training=False)
-    as_in_training = play_episodes(module.Policy(policy.network, env.spaces, seed), env, 2, seed)
-    assert np.mean([episode.score for episode in as_in_training]) == load(".", best)["score"]
-    seeds = []
-    monkeypatch.setattr(type(env), "reset", lambda _, seed: seeds.append(seed) or sys.exit())
-    main(script, "--eval", best)
-    assert seeds and seed not in seeds, "--eval does not replay the episodes that chose it"
+def test_eval_csv_has_the_score_of_the_agent_at_that_step(script, catch):
+    module, seed = importlib.import_module(script), seed_for(0, "validation")
+    train(script, "run", "--seed", 0, "--eval-every", 96)
+    policy = module.load_policy("run/latest.pt")
+    env = module.build_envs(module.parse_args(["--eval", "run/latest.pt"]), training=False)
+    played = play_episodes(module.Policy(policy.network, env.spaces, seed), env, 2, seed)
+    assert column("run/eval.csv", "mean") == pytest.approx([np.mean([x.score for x in played])])
 
 
 @every_script

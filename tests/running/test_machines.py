@@ -1,6 +1,7 @@
 """Absurd sizes, and machines that are short of something or unlike this one."""
 
 import ctypes
+import errno
 import os
 import sys
 from pathlib import Path
@@ -70,3 +71,12 @@ def test_a_containers_cpu_quota_counts(files, cores, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.delenv("SLURM_CPUS_PER_TASK", raising=False)
     assert cpu_count() == cores
+
+
+@linux
+def test_a_file_system_without_locks_still_trains(monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    assert train("rdpg", "run")["step"] == 96

@@ -129,3 +129,10 @@ def test_a_default_that_has_changed_is_no_clash_for_a_released_sweep_and_a_typed
     shutil.copytree(FORMAT_1 / case, "out/seed=" + (seed := "42" if "a2c" in case else "1"))
     command = ["--seeds", seed, "--out", "out", "--", *CASES[f"format-1/{case}"]]
     assert [sweep.main(command), sweep.main([*command, "--gamma", "0.5"])] == [0, 2]
+
+
+def test_a_best_pt_that_an_evaluation_chose_is_kept_beside_the_new_one():
+    before = contents(shutil.copytree(FORMAT_1 / "folders" / "rdpg", "run"))
+    assert main("rdpg", "--resume", "--run-dir", "run", "--total-steps", 160) == 0
+    assert contents("run")["best.pt.earlier"] == before["best.pt"]
+    assert load("run", "best.pt")["step"] == 160

@@ -95,13 +95,28 @@ def test_a_torn_step_that_looks_whole_is_still_dropped(trained):
     assert column("run/monitor.csv", "step") == list(range(10, 100, 10))
 
 
-def test_a_damaged_best_pt_is_named_and_without_it_the_run_resumes(trained, capsys):
-    (best := Path(shutil.copytree(trained("rdpg"), "run"), "best.pt")).write_bytes(b"")
-    assert main("rdpg", *RESUME, "--total-steps", 130) == 2 and "best.pt" in capsys.readouterr().err
-    best.unlink()
-    assert (
-        main("rdpg", *RESUME, "--total-steps", 130) == 0 and load("run", "best.pt")["step"] == 120
-    )
+def test_a_damaged_best_pt_does_not_stop_a_resume(trained, capsys):
+    Path(shutil.copytree(trained("rdpg"), "run"), "best.pt").write_bytes(b"")
+    assert main("rdpg", *RESUME, "--total-steps", 130) == 0
+    assert "best.pt" in capsys.readouterr().err and load("run", "best.pt")["step"] == 130
+
+
+def test_a_run_that_starts_afresh_sets_its_best_agent_aside_and_takes_any_task(catch):
+    best = train("a2c_atari", "run", "--env", "CartPole-v1") and load("run", "best.pt")
+    torch.save(load("run") | {"step": 0}, "run/latest.pt")  # as if it had died before a save
+    assert main("a2c_atari", *RESUME, "--env", "Pong", "--total-steps", 16) == 0
+    assert same(load("run", "best.pt.earlier"), best) and load("run")["config"]["preset"] == "fast"
+
+
+def test_a_program_may_set_the_preset_or_the_resume_after_parsing():
+    module = importlib.import_module("a2c_atari")
+    args = module.parse_args("--env CartPole-v1 --total-steps 16 --lr 1e-5".split())
+    args.preset, args.run_dir = "classic", Path("run")
+    assert load(module.train(args))["config"]["optimizer"] == "rmsprop"
+    args = module.parse_args(["--total-steps", "160"])
+    args.env, args.run_dir, args.resume = "CartPole-v1", "run", True
+    saved = load(module.train(args))
+    assert (saved["step"], saved["config"]["lr"]) == (160, 1e-5)
 
 
 @pytest.mark.parametrize("script", SCRIPTS[:2])

@@ -99,6 +99,8 @@ def wait_until_free(folder: Path) -> None:
             pass
     except filelock.Timeout:
         raise UsageError(f"a live run is using {folder}. Stop it, or name another --out") from None
+    except OSError:
+        pass  # some clusters' file systems have no locks
 
 
 def flag_names(flags: list[str]) -> list[str]:
