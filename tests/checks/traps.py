@@ -228,7 +228,7 @@ TRAPS = {
              "shared.normalizer.update", "__import__('copy').deepcopy(shared).normalizer.update",
              "assert (tensor(0) == 96)"),
         Trap("statistics move in evaluation", "a3c::normalisers_are_shared_saved_and_frozen_in_evaluation",
-             "        hidden, cell = memory ", "        self.normalizer.update(observation)\n        hidden, cell = memory ",
+             "        mean, _, _, self.memory =", "        self.network.normalizer.update(torch.from_numpy(observation))\n        mean, _, _, self.memory =",
              "torch.equal(moments.mean"),
     ]),
     "rdpg.py": [
