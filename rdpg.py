@@ -10,7 +10,7 @@ an LSTM, and both are trained through time on replayed stretches of episodes:
     python rdpg.py --env HalfCheetah-v5 --hide-velocity
 
 Unlike the paper, it learns from short windows unless told `--trajectory-length 0`, updates as it
-plays, uses the Huber loss, and has a skip connection round each LSTM. The default, `--preset fast`,
+plays, clips huge errors, and has a skip connection round each LSTM. The default, `--preset fast`,
 also normalises observations and rewards, anneals the learning rates and penalises an actor
 whose tanh saturates.
 
