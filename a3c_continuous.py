@@ -14,7 +14,7 @@ each action dimension, and the advantage is GAE (Schulman et al. 2016):
 Unlike the paper, actor and critic share one network, returns bootstrap, and the optimiser is a
 shared Adam. The default, `--preset fast`, also normalises observations and rewards, steps many
 environments in each worker, keeps the variance above a floor and the mean near the action's bounds,
-and anneals the learning rate.
+anneals the learning rate, and backpropagates through the last --memory-steps.
 
 Shapes: T steps in a rollout, N environments in a worker, A action dimensions.
 
@@ -23,9 +23,10 @@ As one file: python tools/bundle.py a3c_continuous.py -o my_gaussian.py
 
 import argparse
 import functools
+import itertools
 import math
 import sys
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -49,12 +50,12 @@ from common.utils import cpu_count, linear_decay, loss_report
 from common.workers import learn_in_workers
 
 SCRIPT = "a3c_continuous"
-MEMORY_SIZE = 128
 
 # fmt: off
 PRESETS: dict[str, dict[str, Any]] = {
     "fast": {},  # the defaults of the flags below
     "classic": {
+        "hidden_size": 200, "lstm_size": 128, "skip_connection": False, "memory_steps": 0,
         "processes": 4, "num_envs": 1, "num_steps": 20, "gamma": 0.99, "gae_lambda": 1.0,
         "normalize": False, "clip_rewards": True, "min_variance": 1e-5, "variance_bias": 0.0,
         "critic_loss_coefficient": 0.5, "action_penalty": 0.0, "lr": 1e-4, "anneal_lr": False,
@@ -69,6 +70,9 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--processes", type=up_to(512), default=min(cpu_count(), 4), help="workers")
     add("--num-envs", type=up_to(4_096), default=16, help="environments in each worker")
     add("--num-steps", type=up_to(100_000), default=10, help="steps in a rollout")
+    add("--memory-steps", type=up_to(1_000, 0), default=32, help="how far back learning reaches")
+    add("--lstm-size", type=up_to(2_048), default=64, help="its units")
+    add("--skip-connection", action=switch, default=True, help="round the LSTM, with LayerNorms")
     add("--gamma", type=fraction, default=0.99, help="discount")
     add("--gae-lambda", type=fraction, default=0.95, help="0 trusts V, 1 the rewards")
     add("--clip-rewards", action=switch, default=False, help="to -1..1, for learning only")
@@ -78,13 +82,12 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--critic-loss-coefficient", type=non_negative, default=2.0, help="times (R - V)^2 / 2")
     add("--entropy-loss-coefficient", type=non_negative, default=1e-4, help="times the entropy")
     add("--shared", action=switch, default=True, help="else each worker has its own Adam")
-    add("--lr", type=positive, default=7e-4, help="learning rate")
+    add("--lr", type=positive, default=1e-3, help="learning rate")
     add("--anneal-lr", action=switch, default=True, help="lower it to 0 at --total-steps")
     add("--beta1", type=decay_rate, default=0.5, help="Adam's decay of gradients")
-    add("--optimizer-eps", type=positive, default=1e-3, help="added to the denominator")
-    add("--max-grad-norm", type=positive, default=0.5, help="clips the gradient's norm")
-    parser.set_defaults(env="Pendulum-v1", total_steps=600_000)
-    parser.set_defaults(hidden_size=200, return_scaling="narrow")
+    add("--optimizer-eps", type=positive, default=1e-4, help="added to the denominator")
+    add("--max-grad-norm", type=positive, default=2.5, help="clips the gradient's norm")
+    parser.set_defaults(env="Pendulum-v1", total_steps=600_000, return_scaling="narrow")
     return parse_flags(parser, argv, SCRIPT, PRESETS)
 # fmt: on
 
@@ -94,30 +97,43 @@ class ActorCritic(nn.Module):
 
     def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
         super().__init__()
-        self.min_variance = args.min_variance
+        self.min_variance, self.skip_connection = args.min_variance, args.skip_connection
+        width, units = args.hidden_size, args.lstm_size
         self.normalizer = Normalizer(spaces, args)
         self.images = Convolutions(spaces, args)  # any other number passes through
-        self.encoder = nn.Sequential(nn.Linear(self.images.features, args.hidden_size), nn.ReLU())
-        self.lstm = nn.LSTMCell(args.hidden_size, MEMORY_SIZE)
-        self.mean = nn.Linear(MEMORY_SIZE, spaces.actions)  # the policy's two heads
-        self.variance = nn.Linear(MEMORY_SIZE, spaces.actions)
-        self.critic = nn.Linear(MEMORY_SIZE, 1)
-        for head, gain in [(self.mean, 0.01), (self.variance, 0.01), (self.critic, 1.0)]:
+        norm = nn.LayerNorm(width) if args.skip_connection else nn.Identity()
+        self.encoder = nn.Sequential(nn.Linear(self.images.features, width), norm, nn.ReLU())
+        self.lstm = nn.LSTMCell(width, units)
+        if args.memory_steps:  # gates with a range of time constants (Tallec, Ollivier 2018)
+            forget = torch.linspace(0, math.log(3 * args.memory_steps), units)
+            self.lstm.bias_ih.data[: 2 * units] = torch.cat([-forget, forget])  # input gates first
+        read = width + units if args.skip_connection else units
+        self.mean = nn.Linear(read, spaces.actions)  # the policy's two heads
+        self.variance = nn.Linear(read, spaces.actions)
+        self.critic = nn.Linear(read, 1)
+        for head, gain in [
+            (self.mean, 0.01),
+            (self.variance, 0.01),
+            (self.critic, 0.1 if args.skip_connection else 1.0),
+        ]:
             nn.init.orthogonal_(head.weight, gain)
             nn.init.zeros_(head.bias)
         nn.init.constant_(self.variance.bias, args.variance_bias)
 
     def forward(self, observation: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        hidden, cell = memory  # the LSTM's state, (2, N, MEMORY_SIZE)
+        hidden, cell = memory  # the LSTM's state, (2, N, units)
         features = self.encoder(self.images(self.normalizer(observation)))
         hidden, cell = self.lstm(features, (hidden, cell))
-        variance = nn.functional.softplus(self.variance(hidden)) + self.min_variance  # (N, A)
         memory = torch.stack([hidden, cell])
+        if self.skip_connection:  # without the LayerNorm, slow units move too little to be noticed
+            past = nn.functional.layer_norm(hidden, hidden.shape[1:])
+            hidden = torch.cat([features, 0.5 * past], dim=1)
+        variance = nn.functional.softplus(self.variance(hidden)) + self.min_variance  # (N, A)
         return self.mean(hidden), variance, self.critic(hidden).squeeze(1), memory
 
     def probe(self, observation: Tensor) -> Any:
         """A checkpoint records these outputs, so that no other network can play it."""
-        return self(observation, torch.full([2, len(observation), MEMORY_SIZE], 0.5))
+        return self(observation, torch.full([2, len(observation), self.lstm.hidden_size], 0.5))
 
 
 class Agent(NamedTuple):
@@ -136,6 +152,7 @@ class Rollout(NamedTuple):
     cut_values: Tensor  # (T, N) V of the final observation of a truncated episode, else 0
     last_value: Tensor  # (N,) V of the observation that follows the rollout
     terminal: Tensor  # (T, N) True where an episode ended, and not by a time limit
+    first_memory: Any = None  # (2, N, units) what the rollout started from
 
 
 def gaussian_log_density(action: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
@@ -153,6 +170,7 @@ def collect_rollout(
 ) -> tuple[Rollout, np.ndarray, Tensor, list[Episode]]:
     """Play T steps. Also returns the observation and memory to go on from, and ended episodes."""
     record, episodes = defaultdict(list), []
+    memory = first_memory = memory.detach().requires_grad_()  # `backward` stops here
     for _ in range(num_steps):
         mean, variance, value, memory = network(torch.from_numpy(observation), memory)
         action = mean.detach() + variance.detach().sqrt() * torch.randn_like(mean)
@@ -179,8 +197,8 @@ def collect_rollout(
     with evaluation_mode(network):
         _, _, last_value, _ = network(torch.from_numpy(observation), memory)
     fields = {name: torch.stack(steps) for name, steps in record.items()}
-    memory = memory.detach()  # truncated backpropagation through time
-    return Rollout(**fields, last_value=last_value), observation, memory, episodes
+    rollout = Rollout(**fields, last_value=last_value, first_memory=first_memory)
+    return rollout, observation, memory, episodes
 
 
 def scale_rewards(rewards: Tensor, rollout: Rollout, scaler: ReturnScaler) -> Tensor:
@@ -247,6 +265,26 @@ def bounds_loss(means: Tensor) -> Tensor:
     return (means.abs() - 1).relu().square().sum(dim=(0, 2)).mean()
 
 
+def earlier_steps_loss(network: ActorCritic, past: Sequence[Rollout]) -> Tensor:
+    """Truncated backpropagation through time, across rollouts (Williams and Peng 1990).
+
+    Each rollout's update left a gradient g on its first memory. This computes those memories again
+    from the oldest, and by the chain rule the gradient of g . memory is what the updates left out.
+    """
+    seen = torch.cat([rollout.observations for rollout in past[:-1]])  # (steps, N, observation)
+    features = network.encoder(network.images(network.normalizer(seen.flatten(0, 1))))
+    inputs = iter(features.unflatten(0, seen.shape[:2]))
+    state, loss = tuple(past[0].first_memory.detach()), torch.zeros([])
+    for rollout, following in itertools.pairwise(past):
+        for mask in rollout.masks:
+            state = network.lstm(next(inputs), state)
+            state = state if mask.all() else tuple(x * mask.unsqueeze(1) for x in state)
+        if (gradient := following.first_memory.grad) is not None:
+            loss = loss + (gradient * torch.stack(state)).sum()
+            following.first_memory.grad = None  # it counts once
+    return loss
+
+
 def update(local: nn.Module, optimizer: Adams, loss: Tensor, lr: float, max_norm: float) -> None:
     """Hogwild: apply the local gradient to the shared weights with no lock, so it may be stale.
 
@@ -270,10 +308,12 @@ def learn(
     local = copy_sharing_statistics(shared)  # every worker adds to the same ones
     torch.manual_seed(seed)
     observation = envs.reset(seed, stagger=True)  # so that episodes do not all end together
-    memory = torch.zeros(2, envs.num_envs, MEMORY_SIZE)
+    memory = torch.zeros(2, envs.num_envs, args.lstm_size)
     rollout_steps = envs.num_envs * args.num_steps
     bounded = envs.spaces.bounded.ravel()  # (A,) which actions have bounds
-    while True:
+    reach = math.ceil(args.memory_steps / args.num_steps)  # in rollouts
+    past: deque[Rollout] = deque(maxlen=3 * reach)  # 2 * reach new ones, and `reach` before those
+    for updates in itertools.count(1):
         local.load_state_dict(shared.state_dict())
         rollout, observation, memory, episodes = collect_rollout(
             local, envs, observation, memory, args.num_steps
@@ -285,10 +325,14 @@ def learn(
             rollout.rewards[:] = scale_rewards(rollout.rewards, rollout, shared.normalizer.returns)
         loss, losses = a3c_loss(rollout, args)
         loss = loss + args.action_penalty * bounds_loss(rollout.means[..., bounded])
+        losses["loss"] = loss.item()
+        if len(past) > 1 and updates % (2 * reach) == 0:
+            loss = loss + earlier_steps_loss(local, list(past))
+        past.append(rollout)
         lr = args.lr * linear_decay(int(step), args.total_steps) if args.anneal_lr else args.lr
         update(local, optimizer, loss, lr, args.max_grad_norm)
         step += rollout_steps
-        yield Report(rollout_steps, episodes, {**losses, "loss": loss.item(), "lr": lr})
+        yield Report(rollout_steps, episodes, {**losses, "lr": lr})
 
 
 def build_envs(
@@ -310,7 +354,7 @@ def build_agent(args: argparse.Namespace, envs: Envs, seed: int) -> Agent:
 
 class Policy(BasePolicy):
     def reset(self) -> None:
-        self.memory = torch.zeros(2, 1, MEMORY_SIZE)
+        self.memory = torch.zeros(2, 1, self.network.lstm.hidden_size)
 
     @torch.no_grad()
     def choose(self, observation: np.ndarray) -> np.ndarray:

@@ -12,7 +12,8 @@ shared weights without waiting for one another. The advantage is GAE (Schulman e
 
 Unlike the paper, the memory is a GRU, the optimiser a shared Adam, and a game at most 10,000 steps.
 The default preset, `fast`, has a small network, and a worker a core with many environments each.
-Any task but Atari gets the `general` preset, which also normalises observations and rewards.
+Any task but Atari gets the `general` preset, which normalises observations and rewards, tells the
+GRU its previous action, and backpropagates through the last --memory-steps.
 
 Shapes: T steps in a rollout, N environments in a worker, A actions.
 
@@ -21,8 +22,10 @@ As one file: python tools/bundle.py a3c_discrete.py -o my_a3c.py
 
 import argparse
 import functools
+import itertools
+import math
 import sys
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -59,9 +62,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         "max_grad_norm": 40.0, "total_steps": 40_000_000, "bfloat16": False,
     },
     "general": {  # the default on any task but Atari
-        "network": "dense", "critic_loss_coefficient": 0.2, "entropy_loss_coefficient": 0.04,
+        "network": "dense", "memory_steps": 32, "previous_action": True, "gae_lambda": 0.8,
+        "critic_loss_coefficient": 0.2, "entropy_loss_coefficient": 0.04, "bfloat16": False,
         "entropy_halved_at": 30_000, "lr_halved_at": 300_000, "total_steps": 1_500_000,
-        "bfloat16": False,
     },
 }
 
@@ -73,6 +76,8 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--processes", type=up_to(512), default=cpu_count(), help="workers")
     add("--num-envs", type=up_to(4_096), default=16, help="environments in each worker")
     add("--num-steps", type=up_to(100_000), default=5, help="steps in a rollout")
+    add("--memory-steps", type=up_to(1_000, 0), default=0, help="how far back learning reaches")
+    add("--previous-action", action=switch, default=False, help="the GRU reads it too")
     add("--gamma", type=fraction, default=0.99, help="discount")
     add("--gae-lambda", type=fraction, default=1.0, help="0 trusts V, 1 the rewards")
     add("--critic-loss-coefficient", type=non_negative, default=1.0, help="times (R - V)^2 / 2")
@@ -136,25 +141,44 @@ def concatenated(features: Tensor, memory: Tensor) -> Tensor:
     return torch.cat([features, 0.5 * memory], dim=1)
 
 
+def standardised(features: Tensor, memory: Tensor) -> Tensor:
+    """The same through a LayerNorm, since slow units move too little for the heads to notice."""
+    return concatenated(features, nn.functional.layer_norm(memory, memory.shape[1:]))
+
+
 # Each encoder, its frames on Atari, the GRU's size, and what the heads read. Add a row for yours.
 NETWORKS: dict[str, Any] = {
     "deep": (deep_encoder, {"size": 80, "stack": 1, "crop": True}, 256, memory_alone),
     "motion": (motion_encoder, {"size": 42, "stack": 4}, 64, concatenated),
-    "dense": (dense_encoder, {}, 64, concatenated),
+    "dense": (dense_encoder, {}, 64, standardised),
+    "dense-no-norm": (dense_encoder, {}, 64, concatenated),
     "dense-no-skip": (dense_encoder, {}, 256, memory_alone),
 }
 NETWORKS |= retired_networks(SCRIPT, dense_encoder)  # only so that old checkpoints still open
 
 
+def gru_input(features: Tensor, previous_action: Tensor) -> Tensor:
+    """A one-hot action is scaled up, or a hundred features would drown it out."""
+    return torch.cat([features, 12 * previous_action], dim=-1)
+
+
 class ActorCritic(nn.Module):
-    """An observation and the memory so far, to the policy's logits, a value and the new memory."""
+    """An observation and the memory so far, to the policy's logits, a value and the GRU's state.
+
+    The memory is that state and, with --previous-action, the action that followed it.
+    """
 
     def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
         super().__init__()
-        make_encoder, _, self.memory_size, self.readout = NETWORKS[args.network]
+        make_encoder, _, units, self.readout = NETWORKS[args.network]
         self.normalizer, self.encoder, features = make_encoder(spaces, args)
-        self.gru = nn.GRUCell(features, self.memory_size)
-        hidden = self.readout(torch.zeros(1, features), torch.zeros(1, self.memory_size))
+        self.action_size = spaces.scores if args.previous_action else 0
+        self.memory_size, self.memory_sizes = units + self.action_size, [units, self.action_size]
+        self.gru = nn.GRUCell(features + self.action_size, units)
+        if args.memory_steps:  # update gates with a range of time constants (Tallec, Ollivier 2018)
+            slowest = math.log(3 * args.memory_steps)
+            self.gru.bias_ih.data[units : 2 * units] = torch.linspace(0, slowest, units)
+        hidden = self.readout(torch.zeros(1, features), torch.zeros(1, units))
         self.actor = nn.Linear(hidden.shape[1], spaces.scores)
         self.actions = ActionScores(spaces)  # for MultiDiscrete actions and action masks
         self.critic = nn.Linear(hidden.shape[1], 1)
@@ -164,10 +188,14 @@ class ActorCritic(nn.Module):
 
     def forward(self, observation: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         features = self.encoder(self.normalizer(observation))
-        memory = self.gru(features, memory)  # (N, memory_size)
-        hidden = self.readout(features, memory)
+        state, previous_action = memory.split(self.memory_sizes, dim=1)
+        state = self.gru(gru_input(features, previous_action), state)  # (N, units)
+        hidden = self.readout(features, state)
         logits = self.actions(self.actor(hidden), observation)  # (N, A)
-        return logits, self.critic(hidden).squeeze(1), memory
+        return logits, self.critic(hidden).squeeze(1), state
+
+    def memory(self, state: Tensor, action: Tensor) -> Tensor:
+        return torch.cat([state, self.actions.one_hot(action)], 1) if self.action_size else state
 
     def probe(self, observation: Tensor) -> Any:
         """A checkpoint records these outputs, so that no other network can play it."""
@@ -187,6 +215,10 @@ class Rollout(NamedTuple):
     masks: Tensor  # (T, N) False where an episode ended, or a lost life counts as that
     cut_values: Tensor  # (T, N) V of the final observation of a truncated episode, else 0
     last_value: Tensor  # (N,) V of the observation that follows the rollout
+    observations: Any = None  # (T, N, observation) with the next three, for `earlier_steps_loss`
+    memories: Any = None  # (T, N, memory_size) before each step
+    restarted: Any = None  # (T, N) True where the memory was reset after the step
+    first_memory: Any = None  # (N, memory_size) what the rollout started from
 
 
 def sample_action(logits: Tensor, rng: np.random.Generator) -> np.ndarray:
@@ -205,9 +237,13 @@ def collect_rollout(
 ) -> tuple[Rollout, np.ndarray, Tensor, list[Episode]]:
     """Play T steps. Also returns the observation and memory to go on from, and ended episodes."""
     record, episodes = defaultdict(list), []
+    memory = first_memory = memory.detach().requires_grad_()  # `backward` stops here
     for _ in range(num_steps):
-        logits, value, memory = network(torch.from_numpy(observation), memory)
+        record["observations"].append(torch.from_numpy(observation))
+        record["memories"].append(memory.detach())
+        logits, value, state = network(torch.from_numpy(observation), memory)
         action = sample_action(logits, rng)
+        memory = network.memory(state, torch.from_numpy(action))
         result = envs.step(action)  # an episode that ends is reset at once
         cut_value = torch.zeros_like(value)
         if result.truncated.any():  # bootstrap from the final observation, before memory is reset
@@ -225,13 +261,14 @@ def collect_rollout(
         record["rewards"].append(torch.from_numpy(reward))
         record["masks"].append(torch.from_numpy(~(result.terminal | result.truncated)))
         record["cut_values"].append(cut_value)
+        record["restarted"].append(torch.from_numpy(result.restarted))
         observation = result.observation
         episodes += result.episodes
     with evaluation_mode(network):
         _, last_value, _ = network(torch.from_numpy(observation), memory)
     fields = {name: torch.stack(steps) for name, steps in record.items()}
-    memory = memory.detach()  # truncated backpropagation through time
-    return Rollout(**fields, last_value=last_value), observation, memory, episodes
+    rollout = Rollout(**fields, last_value=last_value, first_memory=first_memory)
+    return rollout, observation, memory, episodes
 
 
 def discounted_sums(terms: Tensor, masks: Tensor, discount: float) -> Tensor:
@@ -293,6 +330,28 @@ def a3c_loss(
     return loss, loss_report(values, returns, loss=loss, **terms)
 
 
+def earlier_steps_loss(network: ActorCritic, past: Sequence[Rollout]) -> Tensor:
+    """Truncated backpropagation through time, across rollouts (Williams and Peng 1990).
+
+    Each rollout's update left a gradient g on its first memory. This computes those memories again
+    from the oldest, and by the chain rule the gradient of g . memory is what the updates left out.
+    """
+    seen = torch.cat([rollout.observations for rollout in past[:-1]])  # (steps, N, observation)
+    memories = torch.cat([rollout.memories for rollout in past[:-1]])
+    states, previous_actions = memories.split(network.memory_sizes, dim=2)
+    features = network.encoder(network.normalizer(seen.flatten(0, 1))).unflatten(0, seen.shape[:2])
+    inputs = iter(gru_input(features, previous_actions))
+    state, loss = states[0], torch.zeros([])
+    for rollout, following in itertools.pairwise(past):
+        for restarted in rollout.restarted:
+            state = network.gru(next(inputs), state)
+            state = state * ~restarted.unsqueeze(1) if restarted.any() else state
+        if (gradient := following.first_memory.grad) is not None:
+            loss = loss + (gradient[:, : state.shape[1]] * state).sum()
+            following.first_memory.grad = None  # it counts once
+    return loss
+
+
 def update(
     local: nn.Module, optimizer: SharedAdam, loss: Tensor, lr: float, max_norm: float
 ) -> None:
@@ -324,12 +383,17 @@ def learn(
     rng = np.random.default_rng(seed)
     observation, memory = envs.reset(seed), torch.zeros(envs.num_envs, local.memory_size)
     rollout_steps = envs.num_envs * args.num_steps
-    while True:
+    reach = math.ceil(args.memory_steps / args.num_steps)  # in rollouts
+    past: deque[Rollout] = deque(maxlen=3 * reach)  # 2 * reach new ones, and `reach` before those
+    for updates in itertools.count(1):
         local.load_state_dict(shared.state_dict())
         rollout, observation, memory, episodes = collect_rollout(
             local, envs, observation, memory, args.num_steps, rng
         )
         loss, losses = a3c_loss(rollout, args, int(step))
+        if len(past) > 1 and updates % (2 * reach) == 0:
+            loss = loss + earlier_steps_loss(local, list(past))
+        past.append(rollout)
         lr = learning_rate_at(int(step), args)
         update(local, optimizer, loss, lr, args.max_grad_norm)
         step += rollout_steps
@@ -367,9 +431,11 @@ class Policy(BasePolicy):
 
     @torch.no_grad()
     def choose(self, observation: np.ndarray) -> np.ndarray:
-        logits, _, self.memory = self.network(torch.from_numpy(observation), self.memory)
+        logits, _, state = self.network(torch.from_numpy(observation), self.memory)
         likeliest = logits.argmax(dim=1).cpu().numpy()
-        return likeliest if self.deterministic else sample_action(logits, self.rng)
+        action = likeliest if self.deterministic else sample_action(logits, self.rng)
+        self.memory = self.network.memory(state, torch.from_numpy(action))
+        return action
 
 
 def load_policy(path: str | Path, seed: int | None = None, deterministic: bool = False) -> Policy:

@@ -9,10 +9,10 @@ an LSTM, and both are trained through time on replayed stretches of episodes:
     python rdpg.py --eval runs/rdpg --eval-episodes 100
     python rdpg.py --env HalfCheetah-v5 --hide-velocity
 
-Unlike the paper, it learns from short windows unless told `--trajectory-length 0`, updates as it
+Unlike the paper, it learns from windows unless told `--trajectory-length 0`, updates as it
 plays, clips huge errors, and has a skip connection round each LSTM. The default, `--preset fast`,
-also normalises observations and rewards, anneals the learning rates and penalises an actor
-whose tanh saturates.
+also normalises observations and rewards, learns from lambda-returns, delays the actor, anneals the
+learning rates and penalises an actor whose tanh saturates.
 
 Shapes: T steps in a window, its context included, B windows in a batch, A action dimensions.
 
@@ -20,6 +20,7 @@ As one file: python tools/bundle.py rdpg.py -o my_rdpg.py
 """
 
 import argparse
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -44,13 +45,15 @@ from common.spaces import Spaces
 from common.utils import UsageError, linear_decay, loss_report, use_threads
 
 SCRIPT = "rdpg"
-State = tuple[Tensor, Tensor] | None  # an LSTM's; None is a fresh one
+State = tuple[Tensor, Tensor, Tensor] | None  # the LSTM's, and the last observation; None is fresh
 
 # fmt: off
 PRESETS: dict[str, dict[str, Any]] = {
     "fast": {},  # the defaults of the flags below
     "classic": {
-        "memory": "actor", "lstm_size": 50, "gamma": 0.99, "target_tau": 0.001,
+        "memory": "actor", "lstm_size": 50, "hidden_size": 64, "memory_steps": 0,
+        "differences": False, "layer_norm": False, "td_lambda": 0.0, "actor_every": 1,
+        "gamma": 0.99, "target_tau": 0.001,
         "normalize": False, "reward_scale": 1.0, "action_penalty": 0.0,
         "critic_lr": 1e-3, "actor_lr": 1e-4, "anneal_lr": False, "total_steps": 1_000_000,
         "batch_size": 64, "trajectory_length": 5, "context_steps": 0, "train_every": 5,
@@ -66,11 +69,15 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--hide-velocity", action="store_true", help="show positions only, so memory is needed")
     add("--memory", choices=["both", "actor", "none"], default="both", help="who has an LSTM")
     add("--lstm-size", type=up_to(2_048), default=64, help="units in each LSTM")
-    add("--gamma", type=fraction, default=0.98, help="discount")
+    add("--memory-steps", type=up_to(1_000, 0), default=32, help="how far back learning reaches")
+    add("--differences", action=switch, default=True, help="an LSTM also reads o_t - o_t-1")
+    add("--layer-norm", action=switch, default=True, help="in the critic's head")
+    add("--gamma", type=fraction, default=0.99, help="discount")
+    add("--td-lambda", type=fraction, default=0.5, help="0 trusts Q', 1 the replayed rewards")
     add("--huber-threshold", type=positive, default=1_000.0, help="errors up to this are squared")
     add("--action-penalty", type=non_negative, default=0.01, help="on tanh inputs beyond +-1.5")
     add("--critic-lr", type=positive, default=3e-3, help="the critic's learning rate")
-    add("--actor-lr", type=positive, default=1e-3, help="the actor's learning rate")
+    add("--actor-lr", type=positive, default=2e-3, help="the actor's learning rate")
     add("--anneal-lr", action=switch, default=True, help="lower both to 0 at --total-steps")
     add("--target-tau", type=fraction, default=0.08, help="how far the targets move in an update")
     add("--critic-warmup", type=count, help="steps before the actor learns, after --init-from")
@@ -79,6 +86,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--trajectory-length", type=up_to(10**6, 0), default=12, help="a window; 0 for episodes")
     add("--context-steps", type=up_to(10**6, 0), default=4, help="LSTM burn-in, with no loss")
     add("--train-every", type=size, default=3, help="steps between updates")
+    add("--actor-every", type=size, default=2, help="updates between the actor's and targets'")
     add("--warmup", type=count, default=1_000, help="random steps before any update")
     add("--pink-noise", action=switch, default=True, help="add slower random walks")
     add("--ou-theta", type=fraction, default=0.7, help="Ornstein-Uhlenbeck mean reversion")
@@ -87,8 +95,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--noise-floor", type=fraction, default=0.2, help="the noise's least scale")
     add("--reward-scale", type=positive, help="for learning only: 1, or with --no-normalize 0.1")
     add("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="auto tries CUDA")
-    parser.set_defaults(env="Pendulum-v1", total_steps=150_000, hidden_size=64)
-    parser.set_defaults(save_every=5_000)
+    parser.set_defaults(env="Pendulum-v1", total_steps=150_000, save_every=5_000)
     args = parse_flags(parser, argv, SCRIPT, PRESETS)
     if args.reward_scale is None:
         args.reward_scale = 1.0 if args.normalize else 0.1
@@ -111,9 +118,15 @@ class History(nn.Module):
         self.normalizer, self.actions = Normalizer(spaces, args), spaces.actions
         self.images = Convolutions(spaces, args)  # any other number passes through
         observed, width = self.images.features, args.hidden_size // 2
-        self.embed = nn.Linear(observed + spaces.actions if lstm_size else observed, width)
+        self.differences = args.differences
+        with_history = observed + spaces.actions + observed * args.differences
+        self.embed = nn.Linear(with_history if lstm_size else observed, width)
         self.lstm = nn.LSTM(width, lstm_size) if lstm_size else None
         self.size = width + lstm_size
+        if self.lstm and args.memory_steps:  # half the units start slow (Tallec and Ollivier 2018)
+            forget = torch.linspace(-1, 1, lstm_size).relu() * math.log(3 * args.memory_steps)
+            gates = self.lstm.get_parameter("bias_ih_l0").data  # input, forget, and two more
+            gates[: 2 * lstm_size] = torch.cat([-forget, forget])
 
     def forward(
         self, observations: Tensor, previous_actions: Tensor, state: State = None
@@ -121,14 +134,19 @@ class History(nn.Module):
         observations = self.images(self.normalizer(observations))
         if self.lstm is None:  # without the previous action, which would leak history
             return self.embed(observations).relu(), None
-        present = self.embed(torch.cat([observations, previous_actions], dim=-1)).relu()
-        past, state = self.lstm(present, state)  # all T steps in one call
-        return torch.cat([present, past], dim=-1), state  # (T, B, size) with a skip connection
+        inputs = [observations, previous_actions]
+        if self.differences:  # an LSTM is slow to find so small a change. asinh tames a large one
+            last = state[2] if state else observations[:1]
+            inputs.append(torch.asinh(4 * observations.diff(dim=0, prepend=last)))
+        present = self.embed(torch.cat(inputs, dim=-1)).relu()
+        past, (hidden, cell) = self.lstm(present, state and state[:2])  # all T steps in one call
+        history = torch.cat([present, past], dim=-1)  # (T, B, size) with a skip connection
+        return history, (hidden, cell, observations[-1:])
 
 
-def dense(inputs: int, width: int, outputs: int) -> nn.Sequential:
+def dense(inputs: int, width: int, outputs: int, layer_norm: bool = False) -> nn.Sequential:
     return nn.Sequential(
-        nn.Linear(inputs, width), nn.ReLU(),
+        nn.Linear(inputs, width), *[nn.LayerNorm(width)] * layer_norm, nn.ReLU(),
         nn.Linear(width, width), nn.ReLU(),
         nn.Linear(width, outputs),
     )  # fmt: skip
@@ -160,7 +178,7 @@ class Critic(nn.Module):
     def __init__(self, spaces: Spaces, args: argparse.Namespace) -> None:
         super().__init__()
         self.history = History(spaces, args, args.lstm_size if args.memory == "both" else 0)
-        self.head = dense(self.history.size + spaces.actions, args.hidden_size, 1)
+        self.head = dense(self.history.size + spaces.actions, args.hidden_size, 1, args.layer_norm)
 
     def forward(self, observations: Tensor, previous_actions: Tensor, actions: Tensor) -> Tensor:
         history, _ = self.history(observations, previous_actions)
@@ -261,6 +279,19 @@ def q_targets(
     return rewards + discounts * q[1:]
 
 
+def lambda_returns(
+    y: Tensor, rewards: Tensor, discounts: Tensor, mask: Tensor, td_lambda: float
+) -> Tensor:
+    """G_t = (1 - lambda) y_t + lambda (r_t + discount_t G_t+1), or y_t at a window's last step.
+
+    All are (T, B). As in Peng's Q(lambda), nothing corrects for the replayed actions.
+    """
+    returns, lambdas = list(y), td_lambda * mask
+    for t in reversed(range(len(y) - 1)):
+        returns[t] = y[t].lerp(rewards[t].addcmul(discounts[t], returns[t + 1]), lambdas[t + 1])
+    return torch.stack(returns)
+
+
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     """The mean of the values where `mask` is True."""
     return values.where(mask, 0).sum() / mask.sum().clamp(min=1)
@@ -289,26 +320,32 @@ def soft_update(target: nn.Module, source: nn.Module, tau: float) -> None:
 
 
 def update(agent: Agent, batch: Sequences, args: argparse.Namespace, step: int) -> dict[str, float]:
-    """One step for the critic, then one for the actor against the critic as it now is.
+    """One step for the critic. If `actor_is_due`, one for the actor against that new critic.
 
-    The critic has the Huber loss with `args.huber_threshold`, and the actor's loss adds
-    `args.action_penalty` times its `saturation`. Then both targets move by `args.target_tau`.
-    `descend` takes one gradient step. The action taken at step t is `previous_actions[t + 1]`.
+    The critic has the Huber loss with `args.huber_threshold` to the `lambda_returns`, and the
+    actor's loss adds `args.action_penalty` times its `saturation`. After the actor's step both
+    targets move by `args.target_tau`. `descend` takes one gradient step. The action taken at step
+    t is `previous_actions[t + 1]`.
     """
     actor, critic, target_actor, target_critic, actor_optimizer, critic_optimizer = agent
     observations, previous_actions = batch.observations, batch.previous_actions  # (T + 1, B, ...)
     rewards, terminal = args.reward_scale * batch.rewards, batch.terminal  # (T, B)
     mask = batch.mask  # (T, B) False on padding, and on context unless the episode starts there
     critic_lr, actor_lr = learning_rates_at(step, args)
+    actor_is_due = step // args.train_every % args.actor_every == 0  # delayed, as in TD3
 
     discounts = torch.where(terminal, 0.0, args.gamma)  # no bootstrap from a terminal state
     y = q_targets(target_actor, target_critic, observations, previous_actions, rewards, discounts)
+    y = lambda_returns(y, rewards, discounts, mask, args.td_lambda)
     seen, previous = observations[:-1], previous_actions[:-1]  # the history at each of the T steps
     taken = previous_actions[1:]
     q = critic(seen, previous, taken)  # (T, B)
     errors = nn.functional.huber_loss(q, y, reduction="none", delta=args.huber_threshold)
     critic_loss = masked_mean(errors, mask)
     descend(critic_optimizer, critic_loss, critic_lr)
+    report = loss_report(q[mask], y[mask], critic_loss=critic_loss, mean_q=masked_mean(q, mask))
+    if not actor_is_due:
+        return report
 
     unbounded, _ = actor(seen, previous)
     policy_q = critic(seen, previous, unbounded.tanh())  # Q(h, mu(h)), which the actor maximises
@@ -317,8 +354,20 @@ def update(agent: Agent, batch: Sequences, args: argparse.Namespace, step: int) 
 
     soft_update(target_actor, actor, args.target_tau)
     soft_update(target_critic, critic, args.target_tau)
-    terms = {"critic_loss": critic_loss, "actor_loss": actor_loss, "mean_q": masked_mean(q, mask)}
-    return loss_report(q[mask], y[mask], **terms)
+    return report | {"actor_loss": actor_loss.item()}
+
+
+def windows_at(step: int, args: argparse.Namespace) -> tuple[int, int, int]:
+    """How many windows an update takes, their length, and the steps of burn-in before that.
+
+    Many short ones make a varied batch. One update in four takes long ones instead, which reach
+    --memory-steps further back, and are fewer so that they cost about the same.
+    """
+    windows, length, context = args.batch_size, args.trajectory_length, args.context_steps
+    if length and step // args.train_every % 4 == 0:
+        fewer = windows * (context + length) // (context + length + args.memory_steps)
+        windows, length = max(fewer, min(windows, 4)), length + args.memory_steps
+    return windows, length, context
 
 
 def learn(
@@ -354,8 +403,7 @@ def learn(
         losses = {}
         # The replay's size and not `step`, since a run may start again with an empty one.
         if len(replay) >= args.warmup and step % args.train_every == 0:
-            window = args.trajectory_length, args.context_steps
-            batch = replay.sample(args.batch_size, *window, rng, device)
+            batch = replay.sample(*windows_at(step, args), rng, device)
             losses = update(agent, batch.rescaled(normalizer), args, step)
         yield Report(1, result.episodes, {"noise_scale": scale, **losses})
 

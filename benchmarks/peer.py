@@ -2,9 +2,11 @@
 
     python benchmarks/peer.py A2C DummyVecEnv 30
     python benchmarks/peer.py DQN CartPole-v1 60 475 1
+    python benchmarks/peer.py RecurrentPPO popgym:popgym-RepeatFirstEasy-v0 80 1
 
 On Pong the network, batch and cadence are those of our classic settings. The second form gives the
-seconds allowed, the score and the seed, and uses the settings of rl-baselines3-zoo.
+seconds allowed, the score and the seed, and uses the settings of rl-baselines3-zoo. The third
+trains sb3-contrib's RecurrentPPO for so many seconds with a seed, and prints its evaluation.
 """
 
 import sys
@@ -70,6 +72,30 @@ def run_to_score(algorithm: str, env_id: str, seconds: str, score: str, seed: st
     print("reached" if reached() else "stopped")
 
 
+def recurrent_ppo(_algorithm: str, env_id: str, seconds: str, seed: str) -> None:
+    start = time.monotonic()
+    import sb3_contrib
+    import torch
+    from stable_baselines3.common import env_util, evaluation, vec_env
+
+    torch.set_num_threads(1)
+    envs = env_util.make_vec_env(env_id, n_envs=8, seed=int(seed))
+    model = sb3_contrib.RecurrentPPO(
+        "MlpLstmPolicy",
+        vec_env.VecNormalize(envs, norm_obs=False),
+        learning_rate=2e-3,
+        batch_size=256,
+        n_epochs=4,
+        gae_lambda=0.8,
+        policy_kwargs={"lstm_hidden_size": 64},
+        seed=int(seed),
+        device="cpu",
+    )
+    model.learn(10**9, lambda *_: time.monotonic() - start < float(seconds))
+    score, _ = evaluation.evaluate_policy(model, envs, n_eval_episodes=100)
+    print(f"{score:.3g} after {model.num_timesteps:,} steps")
+
+
 def main(algorithm: str, vector: str, seconds: str) -> None:
     import stable_baselines3 as sb3
     from stable_baselines3.common import env_util, vec_env
@@ -99,5 +125,5 @@ def main(algorithm: str, vector: str, seconds: str) -> None:
 
 
 if __name__ == "__main__":
-    work: Any = main if len(sys.argv) == 4 else run_to_score
-    work(*sys.argv[1:])
+    forms: dict[int, Any] = {4: main, 5: recurrent_ppo, 6: run_to_score}
+    forms[len(sys.argv)](*sys.argv[1:])

@@ -34,6 +34,7 @@ class Task(NamedTuple):
     flags: str = ""
     most_seeds: int = 1_000
     played_on: str = ""  # for the evaluation, if not `env`
+    processes: int = 2  # A3C's workers, which share one core
 
 
 def discrete(ddqn: float, actor_critics: float = 0) -> dict[str, float]:
@@ -85,13 +86,12 @@ def call(script: str, *flags: object) -> str:
     return done.stdout
 
 
-def run(name: str, script: str, seed: int, keep: Path) -> dict[str, Any] | None:
+def run(name: str, task: Task, script: str, seed: int, keep: Path) -> dict[str, Any] | None:
     """Train, or go on training, and evaluate. Returns a row of the CSV, or None on a failure."""
-    task, code = SUITE[name], code_digest(ROOT / f"{script}.py")
-    steps = int(task.steps[script])
+    code, steps = code_digest(ROOT / f"{script}.py"), int(task.steps[script])
     folder = keep.absolute() / f"{name}-{script}-{seed}-{steps}-{code}"  # an edit starts afresh
     env = ["--env", task.env, *(["--env-kwargs", json.dumps(task.kwargs)] if task.kwargs else [])]
-    flags = [*task.flags.split(), *(["--processes", "2"] if script.startswith("a3c") else [])]
+    flags = [*task.flags.split(), *["--processes", str(task.processes)] * script.startswith("a3c")]
     try:
         if not (result := folder / "result.json").exists():
             limits = "--seed", seed, "--total-steps", steps
@@ -109,32 +109,34 @@ def run(name: str, script: str, seed: int, keep: Path) -> dict[str, Any] | None:
     return identity | {"score": float(f"{score:.4g}"), "seconds": seconds}
 
 
-def shown(result: dict[str, Any] | None) -> str:
+def shown(result: dict[str, Any] | None, goal: float) -> str:
     """Bold if it is under the goal."""
     if not result:
         return "**failed**"
     score = float(result["score"])
-    return f"{score:g}" if score >= SUITE[result["task"]].goal else f"**{score:g}**"
+    return f"{score:g}" if score >= goal else f"**{score:g}**"
 
 
-def make_parser() -> argparse.ArgumentParser:
+def make_parser(tasks: dict[str, Task] = SUITE, table: str = "suite") -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     add("--scripts", nargs="+", choices=SCRIPTS, default=SCRIPTS)
-    add("--tasks", nargs="+", choices=list(SUITE), default=list(SUITE), metavar="TASK")
+    add("--tasks", nargs="+", choices=list(tasks), default=list(tasks), metavar="TASK")
     add("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    add("--keep", type=Path, default=Path("runs/suite"), help="for the run folders")
-    add("--csv", type=Path, default=ROOT / "docs" / "suite.csv", help="gets a row a run")
+    add("--keep", type=Path, default=Path("runs", table), help="for the run folders")
+    add("--csv", type=Path, default=ROOT / "docs" / f"{table}.csv", help="gets a row a run")
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    args = make_parser().parse_args(argv)
-    rows = [(t, s) for t in args.tasks for s in args.scripts if s in SUITE[t].steps]
-    seeds = {name: args.seeds[: task.most_seeds] for name, task in SUITE.items()}
-    jobs = [(name, script, seed, args.keep) for name, script in rows for seed in seeds[name]]
+def main(
+    argv: Sequence[str] | None = None, tasks: dict[str, Task] = SUITE, table: str = "suite"
+) -> int:
+    args = make_parser(tasks, table).parse_args(argv)
+    rows = [(t, s) for t in args.tasks for s in args.scripts if s in tasks[t].steps]
+    seeds = {name: args.seeds[: task.most_seeds] for name, task in tasks.items()}
+    jobs = [(t, tasks[t], script, seed, args.keep) for t, script in rows for seed in seeds[t]]
     results, failed = one_a_core(lambda job: run(*job), jobs), False
     print(
         "| task | goal | script | steps | `--eval` by seed | seconds a run |\n" + "|---" * 6 + "|"
@@ -144,9 +146,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         for result in filter(None, found):
             record(args.csv, {name: x for name, x in result.items() if name != "seconds"})
         seconds = max((result["seconds"] for result in found if result), default="")
-        task, failed = SUITE[name], failed or None in found
+        task, failed = tasks[name], failed or None in found
+        scores = ", ".join(shown(result, task.goal) for result in found)
         cells = name, f"{task.goal:g}", f"`{script}`", f"{task.steps[script]:,.0f}"
-        print(f"| {' | '.join(cells)} | {', '.join(map(shown, found))} | {seconds} |", flush=True)
+        print(f"| {' | '.join(cells)} | {scores} | {seconds} |", flush=True)
     return int(failed)
 
 

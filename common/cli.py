@@ -29,6 +29,7 @@ FREE |= {"save_every", "eval_every", "eval_episodes", "save_freq", "print_freq"}
 NOT_INHERITED = OF_ONE_RUN | {"critic_warmup", "eval_every", "strict", "clips_outliers"}
 # The weights depend on these, so --init-from keeps them even under another preset.
 OF_THE_NETWORK = {"network", "dueling", "memory", "lstm_size", "min_variance", "normalize"}
+OF_THE_NETWORK |= {"hidden_size", "previous_action", "skip_connection", "differences", "layer_norm"}
 WITHHELD = "<withheld>"  # in an exported file, in place of a value of --env-kwargs
 
 

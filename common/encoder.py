@@ -88,6 +88,13 @@ class ActionScores(nn.Module):
             illegal = self.combined(illegal.float()) > 0
         return scores.masked_fill(illegal, ILLEGAL)
 
+    def one_hot(self, action: Tensor) -> Tensor:
+        """(N,) actions to (N, spaces.scores), with an entry set for the value of each part."""
+        parts: list[Tensor] = []
+        for size in reversed(self.spaces.nvec or [self.spaces.actions]):
+            parts, action = [action[:, None] % size == torch.arange(size), *parts], action // size
+        return torch.cat(parts, dim=1)
+
     def random(self, observation: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """(N,) legal actions, each as likely as any other."""
         if not self.spaces.mask:

@@ -141,7 +141,3 @@ class Logger:
             axes.plot(step[some], mean[some], color="C0")
         with replacing(self.folder / "curve.png") as partial:
             figure.savefig(partial)
-
-    def close(self) -> None:
-        if self.board:
-            self.board.close()

@@ -42,6 +42,13 @@ FORMAT_1_IMPLIED: dict[str, dict[str, Any]] = {
     "rdpg": {"normalize": False, "critic_warmup": 0, "return_scaling": "none",
              "pink_noise": False, "hidden_size": 64, "image_layout": "flat"},
 }
+FORMAT_2_IMPLIED: dict[str, dict[str, Any]] = {
+    "ddqn_atari": {"huber_threshold": 1.0},
+    "a3c_discrete": {"memory_steps": 0, "previous_action": False},
+    "a3c_continuous": {"memory_steps": 0, "lstm_size": 128, "skip_connection": False},
+    "rdpg": {"huber_threshold": 1.0, "memory_steps": 0, "differences": False, "layer_norm": False,
+             "td_lambda": 0.0, "actor_every": 1},
+}
 FORMAT_1_NAMES = {"ddqn_atari": {"burnin": "warmup"}, "rdpg": {"tau": "target_tau"},
                   "a2c_atari": {"alpha": "beta2", "eps": "optimizer_eps"}}
 # fmt: on
@@ -51,11 +58,11 @@ def settings_from_format_2(script: str, saved: dict[str, Any]) -> dict[str, Any]
     config = {name: x for name, x in saved.items() if name not in ("schedule_start", "lr_ramp")}
     is_atari = on_atari(argparse.Namespace(**{"env_kwargs": None} | config))
     config |= {"clips_outliers": is_atari, "strict": is_atari}  # they have no bearing there
-    config |= {"huber_threshold": 1.0} if script in ("ddqn_atari", "rdpg") else {}
+    config |= FORMAT_2_IMPLIED.get(script, {})
     config |= {"interactions": 16 * is_atari} if script == "ddqn_atari" else {}
     if "network" in config and not is_atari:
-        with_a_gru = {"deep": "dense-no-skip", "small": "dense-small"}  # it chose only A3C's GRU
-        names = with_a_gru if script == "a3c_discrete" else {}
+        with_a_gru = {"deep": "dense-no-skip", "small": "dense-small", "motion": "dense-no-norm"}
+        names = with_a_gru if script == "a3c_discrete" else {}  # it chose only A3C's GRU
         config["network"] = names.get(config["network"], "dense")
     return config
 

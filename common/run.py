@@ -108,7 +108,7 @@ class Run(contextlib.ExitStack):
         self.logger = Logger(self.args, self.folder, self.step, self.seconds)
         say(f"{envs.description}; the {self.args.preset} preset")
         say(f"{f'resuming from step {self.step}' if self.step else 'training'} in {self.folder}")
-        self.callback(self.logger.close)
+        self.enter_context(self.logger.board or contextlib.nullcontext())
         self.push(self.finish)
 
     def load(self, source: dict[str, Any], envs: Envs) -> None:

@@ -20,9 +20,9 @@ def test_a_run_is_scored_by_its_best_agent_and_is_not_repeated(monkeypatch, caps
 
     monkeypatch.setattr(suite, "call", call)
     pole = suite.Task("CartPole-v1", 475, {"a2c_atari": 256}, episodes=3)
-    monkeypatch.setattr(suite, "SUITE", {"Gone": pole._replace(env="Nowhere-v0"), "Pole": pole})
+    two = {"Gone": pole._replace(env="Nowhere-v0"), "Pole": pole}
     for _ in range(2):
-        assert suite.main(["--seeds", "7", "--keep", "kept", "--csv", "suite.csv"]) == 1
+        assert suite.main(["--seeds", "7", "--keep", "kept", "--csv", "suite.csv"], two) == 1
     assert sum("CartPole-v1" in flags for flags in calls) == 2  # to train, and to evaluate
     (row,), table = rows("suite.csv"), capsys.readouterr().out
     assert "**failed**" in table and f"**{float(row['score']):g}**" in table

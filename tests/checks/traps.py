@@ -34,7 +34,7 @@ class Trap(NamedTuple):
         return f"tests/{FOLDERS.get(file, 'scripts')}/test_{file}.py::test_{function}"
 
 
-def both_a3c(loss_test, a3c):
+def both_a3c(loss_test, reset, a3c):
     """The traps of code that the two A3C scripts each have."""
     return [
         Trap("gradients pile up from one update to the next", "shared_adam::a_gradient_of_one_is_applied_as_one_every_time",
@@ -52,6 +52,14 @@ def both_a3c(loss_test, a3c):
         Trap("the loss is averaged over time, where A3C sums it", loss_test,
              "loss.sum(dim=0).mean()", "loss.mean()",
              "at assert loss.item()"),
+        Trap("the gradient ends with the rollout, so nothing older is learned", "memory::the_gradient_of_every_step_reaches_memory_steps_back",
+             "loss + earlier_steps_loss(local, list(past))", "loss",
+             "steps_reached(gradient)"),
+        Trap("a memory's gradient is carried back twice", "memory::the_gradient_is_that_of_one_long_rollout",
+             "following.first_memory.grad = None", "pass",
+             "allclose(short, long"),
+        Trap("the gradient crosses an episode's start", "memory::the_gradient_stops_at_an_episodes_start",
+             *reset, "steps_reached(gradient)"),
         Trap("stale local weights", "a3c::a_worker_copies_the_shared_weights_before_each_rollout",
              "local.load_state_dict(shared.state_dict())", "pass",
              '["entropy"] < first'),
@@ -181,7 +189,7 @@ TRAPS = {
              "args.entropy_decay_over, args.entropy_floor)", "args.entropy_decay_over)",
              "== [8, 6, 4, 3, 3]"),
     ],
-    "a3c_discrete.py": both_a3c("a3c::discrete_loss_is_summed_over_time", [
+    "a3c_discrete.py": both_a3c("a3c::discrete_loss_is_summed_over_time", ("if restarted.any() else state", "if False else state"), [
         Trap("the likeliest action is always taken, so nothing is explored", "a3c::actions_are_drawn_from_the_softmax",
              " + rng.gumbel(size=logits.shape)", "",
              "assert [0.0, 0.0, 1.0]"),
@@ -195,7 +203,7 @@ TRAPS = {
              "future * masks[t]", "future",
              "assert [[1.95"),
     ]),
-    "a3c_continuous.py": both_a3c("a3c::continuous_loss_is_summed_over_time_and_action_dimensions", [
+    "a3c_continuous.py": both_a3c("a3c::continuous_loss_is_summed_over_time_and_action_dimensions", ("state if mask.all() else", "state if True else"), [
         Trap("the action dimensions' log densities are averaged, which is not the joint density", "a3c::continuous_loss_is_summed_over_time_and_action_dimensions",
              "log_densities.sum(dim=-1)", "log_densities.mean(dim=-1)",
              "at assert loss.item()"),
@@ -233,7 +241,7 @@ TRAPS = {
     ]),
     "rdpg.py": [
         Trap("the state is zeroed at each step", "rdpg::both_recurrences_are_trained",
-             "past, state = self.lstm(present, state)", "past = torch.cat([self.lstm(x[None])[0] for x in present])",
+             "past, (hidden, cell) = self.lstm(present, state and state[:2])", "past = hidden = cell = torch.cat([self.lstm(x[None])[0] for x in present])",
              "weight_hh_l0.grad"),
         Trap("acting forgets", "rdpg::the_batched_unroll_equals_acting_step_by_step",
              "device=device), state)", "device=device))",
@@ -274,6 +282,12 @@ TRAPS = {
         Trap("the target bootstraps past a terminal state", "rdpg::a_time_limit_is_not_a_death",
              "torch.where(terminal, 0.0, args.gamma)", "args.gamma",
              "assert {6.0} == {1}"),
+        Trap("a lambda-return takes in the padding", "rdpg::lambda_returns_weigh_the_n_step_returns_and_stop_at_the_padding",
+             "td_lambda * mask", "td_lambda + 0 * mask",
+             "found[:3]"),
+        Trap("every window is short", "memory::rdpgs_gradient_reaches_memory_steps_back_within_an_episode",
+             "length + args.memory_steps\n", "length\n",
+             "assert max(spans)"),
         Trap("padding is learned from", "rdpg::garbage_in_the_padding_and_in_the_contexts_rewards_changes_nothing",
              "values.where(mask, 0).sum()", "values.sum()",
              "update(twins, dirty)"),
@@ -352,7 +366,7 @@ TRAPS = {
     ],
     "common/shared_adam.py": [
         Trap("each worker counts its own steps", "shared_adam::two_processes_leave_six_steps_in_the_parent",
-             "self.steps[i] for i in moving", 'vars(self).setdefault("own", self.steps.clone())[i] for i in moving',
+             "self.squares, self.steps)", 'self.squares, vars(self).setdefault("own", self.steps.clone()))',
              "assert [0.0] == [6]"),
         Trap("a resume unshares the state", "shared_adam::two_processes_leave_six_steps_in_the_parent",
              "tensor.copy_(state[name])", 'self.steps = state["steps"].clone()',

@@ -303,6 +303,8 @@ MISTAKES = {
         # RDPG
         *[(FIXED_GAMMA, "0.0, args.gamma)", f"0.0, {x})") for x in (0.98, 0.99)],
         ("`terminal` is inverted", "where(terminal", "where(~terminal"),
+        ("the one-step targets are learned, not the `lambda_returns`", "mask, args.td_lambda", "mask, 0.0"),
+        ("`actor_is_due` is ignored", "if not actor_is_due", "if False"),
         ("the targets come from the online networks", "q_targets(target_actor, target_critic", "q_targets(actor, critic"),
         ("the targets come from the online actor", "q_targets(target_actor,", "q_targets(actor,"),
         ("the targets come from the online critic", "(target_actor, target_critic, obs", "(target_actor, critic, obs"),

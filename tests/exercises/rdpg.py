@@ -25,7 +25,7 @@ class SummingCritic(SummingActor):
         return ((self.w[0] + history) * actions + self.w[1] * history + self.w[2]).squeeze(-1)
 
 
-def after_updates(ask, penalty=0.0, times=1):
+def after_updates(ask, penalty=0.0, times=1, step=1500):
     """How far each network moved under SGD. The second window ends after two steps."""
     online = SummingActor(1.1, 0.6), SummingCritic(0.4, -0.7, 0.2)
     networks = *online, SummingActor(-0.5, 0.9), SummingCritic(1.3, 0.6, -0.8)
@@ -38,11 +38,11 @@ def after_updates(ask, penalty=0.0, times=1):
         mask=torch.tensor([[True, False], [True, True], [True, False]]),
     )
     flags = "--gamma 0.7 --no-normalize --reward-scale 0.8 --critic-lr 0.5 --actor-lr 0.2 "
-    flags += "--total-steps 15000 --huber-threshold 1.2"
+    flags += "--total-steps 15000 --huber-threshold 1.2 --td-lambda 0.4"
     args = ask.settings(f"{flags} --target-tau 0.3 --action-penalty {penalty}")
     before = [network.w.detach().clone() for network in networks]
     for _ in range(times):
-        logged = ask("update", agent=agent, batch=batch, args=args, step=1500)
+        logged = ask("update", agent=agent, batch=batch, args=args, step=step)
     if times == 1:
         ask.check("the critic's loss", logged["critic_loss"])
     moves = [network.w - old for network, old in zip(networks, before, strict=True)]
@@ -107,6 +107,12 @@ def test_update__steps_the_critic_then_the_actor_then_the_targets(ask):
 def test_update__penalises_saturation(ask):
     share = after_updates(ask, penalty=0.9).actor - after_updates(ask).actor
     ask.check("the penalty's part of the actor's step", share)
+
+
+def test_update__moves_only_the_critic_when_the_actor_is_not_due(ask):
+    moves = after_updates(ask, step=1503)
+    ask.check("the critic's step", moves.critic)
+    ask.check("the moves of the actor and the targets", torch.cat([moves.actor, *moves[2:4]]))
 
 
 def test_update__starts_from_fresh_gradients(ask):

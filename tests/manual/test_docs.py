@@ -10,6 +10,7 @@ import pytest
 from forked import python
 from helpers import ROOT, SCRIPTS, column, example, load, scores
 
+from benchmarks import memory, suite
 from tools import bundle
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -57,7 +58,9 @@ def test_every_command_parses(command, monkeypatch):
     if module in SCRIPTS:
         parse_script(module, argv)
     elif module == "benchmarks.peer":
-        assert len(argv) in (3, 5)
+        assert len(argv) in (3, 4, 5)
+    elif module == "benchmarks.memory":
+        suite.make_parser(memory.TASKS).parse_args(argv)
     elif module.startswith(("tools.", "benchmarks.")):
         args = importlib.import_module(module).make_parser().parse_args(argv)
         if inner := getattr(args, "command", None):

@@ -34,7 +34,7 @@ def rollout_of(script, network, steps, **kwargs):
     if script is discrete:
         start = envs.reset(0), torch.zeros(1, 256), steps, np.random.default_rng(0)
     else:
-        start = envs.reset(0), torch.zeros(2, 1, 128), steps
+        start = envs.reset(0), torch.zeros(2, 1, network.lstm.hidden_size), steps
     return script.collect_rollout(network, envs, *start)[0], env
 
 
@@ -300,7 +300,7 @@ def test_the_variance_and_adam_start_as_the_flags_say():
     flags = "--variance-bias -2 --min-variance 0.5 --beta1 0.25 --optimizer-eps 3 --processes 1"
     args = continuous.parse_args(flags.split())
     shared, (adam,) = continuous.build_agent(args, continuous.build_envs(args), 0)
-    _, variance, _, _ = shared(torch.zeros(1, 3), torch.zeros(2, 1, 128))
+    _, variance, _, _ = shared(torch.zeros(1, 3), torch.zeros(2, 1, 64))
     assert variance.item() == pytest.approx(0.5 + math.log(1 + math.exp(-2)), abs=1e-3)
     before = shared.critic.bias.item()
     adam.step([torch.ones_like(weight) for weight in shared.parameters()], lr=1)

@@ -29,8 +29,8 @@ def batch():
     return Sequences(observations, actions, rewards, torch.zeros(5, 2).bool(), mask)
 
 
-def update(parts, sequences, *flags):
-    return rdpg.update(rdpg.Agent(*parts), sequences, rdpg.parse_args(flags), step=0)
+def update(parts, sequences, *flags, step=0):
+    return rdpg.update(rdpg.Agent(*parts), sequences, rdpg.parse_args(flags), step)
 
 
 def test_the_batched_unroll_equals_acting_step_by_step():
@@ -67,6 +67,29 @@ def test_targets_unroll_from_the_first_observation_without_gradients():
         history = observations[: t + 2], actions[: t + 2]
         value = critic(*history, actor(*history)[0].tanh())[-1]
         assert y[t].tolist() == pytest.approx((rewards[t] + 0.5 * value).tolist(), abs=1e-6)
+
+
+def test_lambda_returns_weigh_the_n_step_returns_and_stop_at_the_padding():
+    rewards, values = torch.tensor([1.0, 2, 4, 99]), torch.tensor([10.0, 20, 40, 99])
+    mask, discounts = torch.tensor([True, True, True, False]), torch.full([4], 0.5)
+    found = rdpg.lambda_returns(rewards + 0.5 * values, rewards, discounts, mask, 0.25)
+    one, two, three = 1 + 5, 1 + 1 + 5, 1 + 1 + 1 + 5  # the first step's n-step returns
+    first = 0.75 * one + 0.75 * 0.25 * two + 0.25**2 * three
+    assert found[:3].tolist() == pytest.approx([first, 0.75 * 12 + 0.25 * 14, 24])
+
+
+def test_the_critic_learns_the_lambda_returns():
+    parts, sequences = agent(), batch()
+    losses = [update(copy.deepcopy(parts), sequences, "--td-lambda", x) for x in "01"]
+    assert losses[0]["critic_loss"] != pytest.approx(losses[1]["critic_loss"])
+
+
+def test_the_actor_and_the_targets_move_only_in_their_turn():
+    for step, moved in (3, [0, 1, 0, 0]), (6, [1, 1, 1, 1]):
+        before = copy.deepcopy(parts := agent())
+        update(parts, batch(), "--train-every", "3", "--actor-every", "2", step=step)
+        pairs = zip(before[:4], parts, strict=False)
+        assert [not same(old.state_dict(), new.state_dict()) for old, new in pairs] == moved
 
 
 def test_a_masked_mean_counts_only_what_the_mask_keeps():
@@ -110,7 +133,7 @@ def after_a_small_update(actor_output=0.0):
     terminal, mask = torch.tensor([[[0], [1], [0]], [[1], [1], [0]]]).bool()
     flags = (
         "--gamma 0.5 --no-normalize --reward-scale 1 --critic-lr 1 --actor-lr 1 --target-tau 0.25"
-        " --huber-threshold 1"
+        " --huber-threshold 1 --td-lambda 0"
     )
     update(parts, Sequences(torch.zeros(4, 1, 1), actions, rewards, terminal, mask), *flags.split())
     return rdpg.Agent(*parts)
@@ -178,6 +201,7 @@ def test_the_critic_steps_first_and_each_step_moves_only_its_own_network():
         parts,
         sequences,
         *"--gamma 0.9 --no-normalize --reward-scale 10 --critic-lr 0.5 --actor-lr 0.5".split(),
+        "--td-lambda=0",
     )
     found = [weight.grad for weight in [*parts[1].parameters(), *parts[0].parameters()]]
     right = [torch.allclose(a, b, atol=1e-6) for a, b in zip(found, expected, strict=True)]
@@ -190,7 +214,9 @@ def test_targets_follow_softly():
     before = copy.deepcopy(parts)
     update(parts, batch(), "--target-tau", "0.25")
     for i in (0, 1):
-        new, target, old = (network.head[4].bias for network in (parts[i], parts[i + 2], before[i]))
+        new, target, old = (
+            network.head[-1].bias for network in (parts[i], parts[i + 2], before[i])
+        )
         assert not torch.equal(new, old)
         assert torch.allclose(target, 0.75 * old + 0.25 * new)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SCRIPTS, example, toy, train
+from helpers import FORMAT_1, ROOT, SCRIPTS, example, toy, train
 
 from tools import export
 
@@ -36,6 +36,9 @@ def assert_plays_as_load_policy(script, checkpoint):
                     noise = np.random.default_rng(seed).gumbel(size=found["probabilities"].shape[1])
                     scores = np.log(found["probabilities"][i] + 1e-30)
                     expected = found["action"][i] - scores.argmax() + (scores + noise).argmax()
+                    if getattr(policy.network, "action_size", 0):  # as the manual says
+                        size = policy.network.action_size
+                        state["state"][i, -size:] = np.eye(size)[(scores + noise).argmax()]
                 else:
                     expected, policy.rng = found["action"][i], np.random.default_rng(0)
                 assert policy.act(seen[i]) == pytest.approx(expected, abs=1e-4)
@@ -46,14 +49,20 @@ def test_a_pretrained_agent_plays_the_same_in_onnxruntime(script):
     assert_plays_as_load_policy(script, ROOT / "pretrained" / f"{script}.pt")
 
 
+@pytest.mark.parametrize("script", SCRIPTS[3:])
+def test_an_agent_of_an_earlier_release_plays_the_same_in_onnxruntime(script):
+    assert_plays_as_load_policy(script, FORMAT_1 / f"{script}.pt")
+
+
 @pytest.mark.parametrize(
     ("script", "flags"),
     [
         ("a3c_discrete", toy("a3c_discrete")),
         ("a2c_atari", toy("a2c_atari", observations="image")),
         ("rdpg", [*toy("rdpg", actions="matrix"), "--memory", "none"]),
+        ("rdpg", toy("rdpg", observations="image")),
     ],
-    ids=["actions from -1", "an image", "a matrix of actions and no memory"],
+    ids=["actions from -1", "an image", "a matrix of actions and no memory", "differences"],
 )
 def test_the_graph_gives_the_environments_own_actions(script, flags):
     train(script, "run", *flags)

@@ -54,7 +54,7 @@ def a2c_step(network: Any, spaces: Spaces, observation: Tensor) -> Outputs:
 def gru_step(network: Any, spaces: Spaces, observation: Tensor, state: Tensor) -> Outputs:
     logits, _, state = network(observation, state)
     outputs = {"action": discrete(logits, spaces), "probabilities": logits.softmax(dim=1)}
-    return outputs | {"next_state": state}
+    return outputs | {"next_state": network.memory(state, logits.argmax(dim=1))}
 
 
 def lstm_step(network: Any, spaces: Spaces, observation: Tensor, state: Tensor) -> Outputs:
@@ -62,20 +62,23 @@ def lstm_step(network: Any, spaces: Spaces, observation: Tensor, state: Tensor) 
     return {"action": continuous(mean, spaces), "next_state": torch.cat([hidden, cell], dim=1)}
 
 
+def rdpg_sizes(actor: Any) -> list[int]:
+    """Of the state's parts: the previous action, any LSTM's two, and the last observation."""
+    history = actor.history
+    if not history.lstm:
+        return [history.actions]
+    last = [history.images.features] if history.differences else []
+    return [history.actions, history.lstm.hidden_size, history.lstm.hidden_size, *last]
+
+
 def rdpg_step(actor: Any, spaces: Spaces, observation: Tensor, state: Tensor) -> Outputs:
-    """The state is the previous action, from -1 to 1, and then the LSTM's if there is one."""
-    previous, memory = state[None, :, : spaces.actions], state[None, :, spaces.actions :]
-    lstm_state = (
-        tuple(x.contiguous() for x in memory.chunk(2, dim=2)) if actor.history.lstm else None
-    )
-    unbounded, lstm_state = actor(observation[None], previous, lstm_state)
-    state = torch.cat([unbounded.tanh(), *(lstm_state or ())], dim=2)[0]
+    previous, *memory = (x.contiguous() for x in state[None].split(rdpg_sizes(actor), dim=2))
+    if len(memory) == 3:  # an episode's first observation is compared with itself
+        first = actor.history.images(actor.history.normalizer(observation[None]))
+        memory[2] = memory[2].where((state != 0).any(dim=1, keepdim=True), first)
+    unbounded, following = actor(observation[None], previous, tuple(memory) or None)
+    state = torch.cat([unbounded.tanh(), *(following or ())[: len(memory)]], dim=2)[0]
     return {"action": continuous(unbounded[0].tanh(), spaces), "next_state": state}
-
-
-def rdpg_state_size(actor: Any, spaces: Spaces) -> int:
-    lstm = actor.history.lstm
-    return int(spaces.actions + (2 * lstm.hidden_size if lstm else 0))
 
 
 # By script: its step, and the size of its state.
@@ -84,7 +87,7 @@ STEPS: dict[str, tuple[Callable[..., Outputs], Callable[[Any, Spaces], int]]] = 
     "a2c_atari": (a2c_step, lambda *_: 0),
     "a3c_discrete": (gru_step, lambda network, _: network.memory_size),
     "a3c_continuous": (lstm_step, lambda network, _: 2 * network.lstm.hidden_size),
-    "rdpg": (rdpg_step, rdpg_state_size),
+    "rdpg": (rdpg_step, lambda actor, _: sum(rdpg_sizes(actor))),
 }
 
 
