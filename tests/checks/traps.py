@@ -280,7 +280,7 @@ TRAPS = {
              "- policy_q, mask", "+ policy_q, mask",
              "assert [-0.75,"),
         Trap("the target bootstraps past a terminal state", "rdpg::a_time_limit_is_not_a_death",
-             "torch.where(terminal, 0.0, args.gamma)", "args.gamma",
+             "torch.where(terminal, 0.0, args.gamma)", "torch.full_like(rewards, args.gamma)",
              "assert {6.0} == {1}"),
         Trap("a lambda-return takes in the padding", "rdpg::lambda_returns_weigh_the_n_step_returns_and_stop_at_the_padding",
              "td_lambda * mask", "td_lambda + 0 * mask",

@@ -16,7 +16,7 @@ OTHER_FUNCTIONS = {
         "self.trunk(self.normalizer(observation)).tanh()",
     ),
     "a3c_discrete": ("0.5 * memory", "0.4 * memory"),
-    "a3c_continuous": ("hidden_size), nn.ReLU()", "hidden_size), nn.Tanh()"),
+    "a3c_continuous": ("norm, nn.ReLU()", "norm, nn.Tanh()"),
     "rdpg": ("nn.Linear(width, width), nn.ReLU()", "nn.Linear(width, width), nn.LeakyReLU(0.1)"),
 }
 RESUME = "--resume", "--run-dir", "run", "--total-steps", 128
@@ -36,7 +36,7 @@ def train_copy(script, old, new):
 
 @pytest.mark.parametrize(
     ("script", "edit"),
-    [*OTHER_FUNCTIONS.items(), ("a3c_continuous", ("MEMORY_SIZE = 128", "MEMORY_SIZE = 99"))],
+    [*OTHER_FUNCTIONS.items(), ("a3c_continuous", ("args.hidden_size, args", "99, args"))],
 )
 def test_the_stock_script_refuses_an_edited_copys_agent_and_names_the_copy(script, edit, capsys):
     train_copy(script, *edit)

@@ -146,7 +146,7 @@ def test_evaluation_starts_each_episode_with_a_fresh_memory(script):
     batch, seen = module.build_envs(args, lambda: env, training=False), []
     network = module.build_agent(args, batch, seed=0)[0]
     network.register_forward_hook(lambda _, __, output: seen.append(output[0].tolist()))
-    play_episodes(module.Policy(network, batch.spaces, 0), batch, 2, seed=0)
+    play_episodes(module.Policy(network, batch.spaces, 0, True), batch, 2, seed=0)
     assert seen[:3] == seen[3:] and seen[0] != seen[1]
 
 

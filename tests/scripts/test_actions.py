@@ -73,7 +73,9 @@ def test_onnx_takes_the_mask_and_plays_as_the_deterministic_policy(script, kind)
     assert export.main(["run", "-o", "agent.onnx"]) == 0
     session = onnxruntime.InferenceSession("agent.onnx")
     policy = importlib.import_module(script).load_policy("run", deterministic=True)
-    state = {"state": np.zeros((1, 64), "f")} if script == "a3c_discrete" else {}
+    state = {
+        x.name: np.zeros((1, x.shape[1]), "f") for x in session.get_inputs() if x.name == "state"
+    }
 
     def act(observation, mask):
         wanted = policy.act(observation, mask)
