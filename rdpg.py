@@ -118,8 +118,8 @@ class History(nn.Module):
         self.normalizer, self.actions = Normalizer(spaces, args), spaces.actions
         self.images = Convolutions(spaces, args)  # any other number passes through
         observed, width = self.images.features, args.hidden_size // 2
-        self.differences = args.differences
-        with_history = observed + spaces.actions + observed * args.differences
+        self.differences = self.images.sizes[-1] * args.differences  # not of an image's features
+        with_history = observed + spaces.actions + self.differences
         self.embed = nn.Linear(with_history if lstm_size else observed, width)
         self.lstm = nn.LSTM(width, lstm_size) if lstm_size else None
         self.size = width + lstm_size
@@ -134,14 +134,14 @@ class History(nn.Module):
         observations = self.images(self.normalizer(observations))
         if self.lstm is None:  # without the previous action, which would leak history
             return self.embed(observations).relu(), None
-        inputs = [observations, previous_actions]
+        inputs, numbers = [observations, previous_actions], observations[..., -self.differences :]
         if self.differences:  # an LSTM is slow to find so small a change. asinh tames a large one
-            last = state[2] if state else observations[:1]
-            inputs.append(torch.asinh(4 * observations.diff(dim=0, prepend=last)))
+            last = state[2] if state else numbers[:1]
+            inputs.append(torch.asinh(4 * numbers.diff(dim=0, prepend=last)))
         present = self.embed(torch.cat(inputs, dim=-1)).relu()
         past, (hidden, cell) = self.lstm(present, state and state[:2])  # all T steps in one call
         history = torch.cat([present, past], dim=-1)  # (T, B, size) with a skip connection
-        return history, (hidden, cell, observations[-1:])
+        return history, (hidden, cell, numbers[-1:])
 
 
 def dense(inputs: int, width: int, outputs: int, layer_norm: bool = False) -> nn.Sequential:

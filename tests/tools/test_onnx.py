@@ -60,7 +60,7 @@ def test_an_agent_of_an_earlier_release_plays_the_same_in_onnxruntime(script):
         ("a3c_discrete", toy("a3c_discrete")),
         ("a2c_atari", toy("a2c_atari", observations="image")),
         ("rdpg", [*toy("rdpg", actions="matrix"), "--memory", "none"]),
-        ("rdpg", toy("rdpg", observations="image")),
+        ("rdpg", toy("rdpg")),
     ],
     ids=["actions from -1", "an image", "a matrix of actions and no memory", "differences"],
 )

@@ -75,7 +75,7 @@ def test_a_switch_with_no_negative_and_values_in_json_can_vary():
         ("-- ppo.py", "ppo.py"),
         ("-- rdpg.py rdpg", "twice"),
         ("-- --gamma 0.9", "name a script"),
-        ("-- rdpg.py a3c_continuous.py --lstm-size 8", "--lstm-size"),
+        ("-- rdpg.py a3c_continuous.py --td-lambda 0", "--td-lambda"),
     ],
 )
 def test_bad_input_is_refused_before_anything_trains(words, cause, capsys):

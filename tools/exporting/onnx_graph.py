@@ -67,7 +67,7 @@ def rdpg_sizes(actor: Any) -> list[int]:
     history = actor.history
     if not history.lstm:
         return [history.actions]
-    last = [history.images.features] if history.differences else []
+    last = [history.differences] if history.differences else []
     return [history.actions, history.lstm.hidden_size, history.lstm.hidden_size, *last]
 
 
@@ -75,6 +75,7 @@ def rdpg_step(actor: Any, spaces: Spaces, observation: Tensor, state: Tensor) ->
     previous, *memory = (x.contiguous() for x in state[None].split(rdpg_sizes(actor), dim=2))
     if len(memory) == 3:  # an episode's first observation is compared with itself
         first = actor.history.images(actor.history.normalizer(observation[None]))
+        first = first[..., -actor.history.differences :]
         memory[2] = memory[2].where((state != 0).any(dim=1, keepdim=True), first)
     unbounded, following = actor(observation[None], previous, tuple(memory) or None)
     state = torch.cat([unbounded.tanh(), *(following or ())[: len(memory)]], dim=2)[0]
