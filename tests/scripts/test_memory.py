@@ -91,7 +91,7 @@ def test_the_gradient_stops_at_an_episodes_start(script, start, monkeypatch):
 
 
 @both
-@pytest.mark.parametrize("at", [15, 22])
+@pytest.mark.parametrize("at", [13, 15, 22])
 def test_the_gradient_is_that_of_one_long_rollout(script, at, monkeypatch):
     short, long = (
         gradient_of_one_value(script, monkeypatch, at, f"--num-steps {n} --memory-steps 8", [9])
