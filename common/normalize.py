@@ -221,5 +221,5 @@ RETURN_SCALERS: dict[str, Any] = {
     "centred": ReturnScaler,
     # Q-learning explores by optimism, and its greedy actions are upset by an offset that jumps.
     "optimistic": functools.partial(ReturnScaler, optimistic=True, offset_window=WINDOW),
-    "narrow": functools.partial(ReturnScaler, reach=2.0),  # for a critic that reads an LSTM alone
+    "narrow": functools.partial(ReturnScaler, reach=2.0),  # continuous A3C's
 }
