@@ -82,7 +82,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--critic-loss-coefficient", type=non_negative, default=2.0, help="times (R - V)^2 / 2")
     add("--entropy-loss-coefficient", type=non_negative, default=1e-4, help="times the entropy")
     add("--shared", action=switch, default=True, help="else each worker has its own Adam")
-    add("--lr", type=positive, default=1e-3, help="learning rate")
+    add("--lr", type=positive, default=2e-3, help="learning rate")
     add("--anneal-lr", action=switch, default=True, help="lower it to 0 at --total-steps")
     add("--beta1", type=decay_rate, default=0.5, help="Adam's decay of gradients")
     add("--optimizer-eps", type=positive, default=1e-4, help="added to the denominator")
@@ -152,7 +152,7 @@ class Rollout(NamedTuple):
     cut_values: Tensor  # (T, N) V of the final observation of a truncated episode, else 0
     last_value: Tensor  # (N,) V of the observation that follows the rollout
     terminal: Tensor  # (T, N) True where an episode ended, and not by a time limit
-    first_memory: Any = None  # (2, N, units) what the rollout started from
+    first_memory: Tensor  # (2, N, units) what the rollout started from
 
 
 def gaussian_log_density(action: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
@@ -268,18 +268,18 @@ def bounds_loss(means: Tensor) -> Tensor:
 def earlier_steps_loss(network: ActorCritic, past: Sequence[Rollout]) -> Tensor:
     """Truncated backpropagation through time, across rollouts (Williams and Peng 1990).
 
-    Each rollout's update left a gradient g on its first memory. This computes those memories again
-    from the oldest, and by the chain rule the gradient of g . memory is what the updates left out.
+    Each update stopped at its rollout's first memory, and left a gradient g there. This runs the
+    LSTM over the past again. By the chain rule, the gradient of g . memory is what was left out.
     """
     seen = torch.cat([rollout.observations for rollout in past[:-1]])  # (steps, N, observation)
     features = network.encoder(network.images(network.normalizer(seen.flatten(0, 1))))
-    inputs = iter(features.unflatten(0, seen.shape[:2]))
+    inputs = features.unflatten(0, seen.shape[:2]).chunk(len(past) - 1)  # (T, N, ...) a rollout
     state, loss = tuple(past[0].first_memory.detach()), torch.zeros([])
-    for rollout, following in itertools.pairwise(past):
-        for mask in rollout.masks:
-            state = network.lstm(next(inputs), state)
+    for steps, rollout, following in zip(inputs, past[:-1], past[1:], strict=True):
+        for step, mask in zip(steps, rollout.masks, strict=True):
+            state = network.lstm(step, state)
             state = state if mask.all() else tuple(x * mask.unsqueeze(1) for x in state)
-        if (gradient := following.first_memory.grad) is not None:
+        if (gradient := following.first_memory.grad) is not None:  # `state` is that memory
             loss = loss + (gradient * torch.stack(state)).sum()
             following.first_memory.grad = None  # it counts once
     return loss

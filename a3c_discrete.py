@@ -215,10 +215,10 @@ class Rollout(NamedTuple):
     masks: Tensor  # (T, N) False where an episode ended, or a lost life counts as that
     cut_values: Tensor  # (T, N) V of the final observation of a truncated episode, else 0
     last_value: Tensor  # (N,) V of the observation that follows the rollout
-    observations: Any = None  # (T, N, observation) with the next three, for `earlier_steps_loss`
-    memories: Any = None  # (T, N, memory_size) before each step
-    restarted: Any = None  # (T, N) True where the memory was reset after the step
-    first_memory: Any = None  # (N, memory_size) what the rollout started from
+    observations: Tensor  # (T, N, observation) with the next three, for `earlier_steps_loss`
+    memories: Tensor  # (T, N, memory_size) before each step
+    restarted: Tensor  # (T, N) True where the memory was reset after the step
+    first_memory: Tensor  # (N, memory_size) what the rollout started from
 
 
 def sample_action(logits: Tensor, rng: np.random.Generator) -> np.ndarray:
@@ -333,20 +333,20 @@ def a3c_loss(
 def earlier_steps_loss(network: ActorCritic, past: Sequence[Rollout]) -> Tensor:
     """Truncated backpropagation through time, across rollouts (Williams and Peng 1990).
 
-    Each rollout's update left a gradient g on its first memory. This computes those memories again
-    from the oldest, and by the chain rule the gradient of g . memory is what the updates left out.
+    Each update stopped at its rollout's first memory, and left a gradient g there. This runs the
+    GRU over the past again. By the chain rule, the gradient of g . memory is what was left out.
     """
     seen = torch.cat([rollout.observations for rollout in past[:-1]])  # (steps, N, observation)
     memories = torch.cat([rollout.memories for rollout in past[:-1]])
     states, previous_actions = memories.split(network.memory_sizes, dim=2)
     features = network.encoder(network.normalizer(seen.flatten(0, 1))).unflatten(0, seen.shape[:2])
-    inputs = iter(gru_input(features, previous_actions))
+    inputs = gru_input(features, previous_actions).chunk(len(past) - 1)  # (T, N, ...) a rollout
     state, loss = states[0], torch.zeros([])
-    for rollout, following in itertools.pairwise(past):
-        for restarted in rollout.restarted:
-            state = network.gru(next(inputs), state)
+    for steps, rollout, following in zip(inputs, past[:-1], past[1:], strict=True):
+        for step, restarted in zip(steps, rollout.restarted, strict=True):
+            state = network.gru(step, state)
             state = state * ~restarted.unsqueeze(1) if restarted.any() else state
-        if (gradient := following.first_memory.grad) is not None:
+        if (gradient := following.first_memory.grad) is not None:  # `state` is that memory
             loss = loss + (gradient[:, : state.shape[1]] * state).sum()
             following.first_memory.grad = None  # it counts once
     return loss

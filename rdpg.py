@@ -11,8 +11,8 @@ an LSTM, and both are trained through time on replayed stretches of episodes:
 
 Unlike the paper, it learns from windows unless told `--trajectory-length 0`, updates as it
 plays, clips huge errors, and has a skip connection round each LSTM. The default, `--preset fast`,
-also normalises observations and rewards, learns from lambda-returns, delays the actor, anneals the
-learning rates and penalises an actor whose tanh saturates.
+also normalises observations and rewards, learns from lambda-returns, delays the actor, decays the
+critic's weights, anneals the learning rates and penalises an actor whose tanh saturates.
 
 Shapes: T steps in a window, its context included, B windows in a batch, A action dimensions.
 
@@ -53,7 +53,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "classic": {
         "memory": "actor", "lstm_size": 50, "hidden_size": 64, "memory_steps": 0,
         "differences": False, "layer_norm": False, "td_lambda": 0.0, "actor_every": 1,
-        "gamma": 0.99, "target_tau": 0.001,
+        "gamma": 0.99, "target_tau": 0.001, "weight_decay": 0.0,
         "normalize": False, "reward_scale": 1.0, "action_penalty": 0.0,
         "critic_lr": 1e-3, "actor_lr": 1e-4, "anneal_lr": False, "total_steps": 1_000_000,
         "batch_size": 64, "trajectory_length": 5, "context_steps": 0, "train_every": 5,
@@ -73,8 +73,9 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--differences", action=switch, default=True, help="an LSTM also reads o_t - o_t-1")
     add("--layer-norm", action=switch, default=True, help="in the critic's head")
     add("--gamma", type=fraction, default=0.99, help="discount")
-    add("--td-lambda", type=fraction, default=0.5, help="0 trusts Q', 1 the replayed rewards")
+    add("--td-lambda", type=fraction, default=0.7, help="0 trusts Q', 1 the replayed rewards")
     add("--huber-threshold", type=positive, default=1_000.0, help="errors up to this are squared")
+    add("--weight-decay", type=non_negative, default=1.0, help="the critic's, at most")
     add("--action-penalty", type=non_negative, default=0.01, help="on tanh inputs beyond +-1.5")
     add("--critic-lr", type=positive, default=3e-3, help="the critic's learning rate")
     add("--actor-lr", type=positive, default=2e-3, help="the actor's learning rate")
@@ -322,10 +323,10 @@ def soft_update(target: nn.Module, source: nn.Module, tau: float) -> None:
 def update(agent: Agent, batch: Sequences, args: argparse.Namespace, step: int) -> dict[str, float]:
     """One step for the critic. If `actor_is_due`, one for the actor against that new critic.
 
-    The critic has the Huber loss with `args.huber_threshold` to the `lambda_returns`, and the
-    actor's loss adds `args.action_penalty` times its `saturation`. After the actor's step both
-    targets move by `args.target_tau`. `descend` takes one gradient step. The action taken at step
-    t is `previous_actions[t + 1]`.
+    The critic has the Huber loss with `args.huber_threshold` to the `lambda_returns` of
+    `td_lambda`. The actor's loss adds `args.action_penalty` times its `saturation`. After the
+    actor's step both targets move by `args.target_tau`. `descend` takes one gradient step. The
+    action taken at step t is `previous_actions[t + 1]`.
     """
     actor, critic, target_actor, target_critic, actor_optimizer, critic_optimizer = agent
     observations, previous_actions = batch.observations, batch.previous_actions  # (T + 1, B, ...)
@@ -333,10 +334,12 @@ def update(agent: Agent, batch: Sequences, args: argparse.Namespace, step: int) 
     mask = batch.mask  # (T, B) False on padding, and on context unless the episode starts there
     critic_lr, actor_lr = learning_rates_at(step, args)
     actor_is_due = step // args.train_every % args.actor_every == 0  # delayed, as in TD3
+    noise = noise_scale_at(step, args.warmup, args.noise_decay_over, args.noise_floor)
+    td_lambda = args.td_lambda * (1 - noise)  # noisy play is a poor guide
 
     discounts = torch.where(terminal, 0.0, args.gamma)  # no bootstrap from a terminal state
     y = q_targets(target_actor, target_critic, observations, previous_actions, rewards, discounts)
-    y = lambda_returns(y, rewards, discounts, mask, args.td_lambda)
+    y = lambda_returns(y, rewards, discounts, mask, td_lambda)
     seen, previous = observations[:-1], previous_actions[:-1]  # the history at each of the T steps
     taken = previous_actions[1:]
     q = critic(seen, previous, taken)  # (T, B)
@@ -357,14 +360,26 @@ def update(agent: Agent, batch: Sequences, args: argparse.Namespace, step: int) 
     return report | {"actor_loss": actor_loss.item()}
 
 
+@torch.no_grad()
+def decay_weights(critic: Critic, rate: float, explained_variance: float, step: int) -> None:
+    """As in ridge regression, shrink them while the data are few or the targets are noisy.
+
+    Or else the critic memorises each lucky reward by its history, and learns no cue and no risk.
+    """
+    doubt = max(linear_decay(step, 15_000), 1 - explained_variance)
+    for weight in critic.parameters():
+        if weight.ndim > 1 and weight.requires_grad:  # not the biases, which keep slow gates slow
+            weight.mul_(1 - min(rate * doubt, 1))
+
+
 def windows_at(step: int, args: argparse.Namespace) -> tuple[int, int, int]:
     """How many windows an update takes, their length, and the steps of burn-in before that.
 
-    Many short ones make a varied batch. One update in four takes long ones instead, which reach
+    Many short ones make a varied batch. One update in three takes long ones instead, which reach
     --memory-steps further back, and are fewer so that they cost about the same.
     """
     windows, length, context = args.batch_size, args.trajectory_length, args.context_steps
-    if length and step // args.train_every % 4 == 0:
+    if length and step // args.train_every % 3 == 0:
         fewer = windows * (context + length) // (context + length + args.memory_steps)
         windows, length = max(fewer, min(windows, 4)), length + args.memory_steps
     return windows, length, context
@@ -405,6 +420,8 @@ def learn(
         if len(replay) >= args.warmup and step % args.train_every == 0:
             batch = replay.sample(*windows_at(step, args), rng, device)
             losses = update(agent, batch.rescaled(normalizer), args, step)
+            rate = args.weight_decay * learning_rates_at(step, args)[0]
+            decay_weights(agent.critic, rate, losses.get("explained_variance", 1), step)
         yield Report(1, result.episodes, {"noise_scale": scale, **losses})
 
 

@@ -47,7 +47,7 @@ FORMAT_2_IMPLIED: dict[str, dict[str, Any]] = {
     "a3c_discrete": {"memory_steps": 0, "previous_action": False},
     "a3c_continuous": {"memory_steps": 0, "lstm_size": 128, "skip_connection": False},
     "rdpg": {"huber_threshold": 1.0, "memory_steps": 0, "differences": False, "layer_norm": False,
-             "td_lambda": 0.0, "actor_every": 1},
+             "td_lambda": 0.0, "actor_every": 1, "weight_decay": 0.0},
 }
 FORMAT_1_NAMES = {"ddqn_atari": {"burnin": "warmup"}, "rdpg": {"tau": "target_tau"},
                   "a2c_atari": {"alpha": "beta2", "eps": "optimizer_eps"}}
@@ -171,7 +171,8 @@ class ByDeviationOfReturns(RunningMoments):
         self.running_return = self.sums[-1] * ~restarted
 
     def scaled(self, rewards: Any, terminal: Any) -> Any:
-        self.update(torch.from_numpy(np.concatenate(self.sums)))
+        if self.sums:
+            self.update(torch.from_numpy(np.concatenate(self.sums)))
         self.sums.clear()
         return (rewards / (self.variance + 1e-8).sqrt()).clamp(-10, 10)
 

@@ -15,6 +15,11 @@ def played():
     return {name: torch.tensor(value) for name, value in fields.items()}
 
 
+def rollout_of(ask, **policy):
+    """The fields that the loss has no use for are None."""
+    return ask.script.Rollout(**dict.fromkeys(ask.script.Rollout._fields) | played() | policy)
+
+
 def check_terms(ask, rollout, policy, more_flags="", **more):
     """Each term alone, as the change in the loss when its coefficient is turned on."""
 

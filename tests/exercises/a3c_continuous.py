@@ -1,7 +1,7 @@
 """Continuous A3C's exercise."""
 
 import torch
-from a3c import check_terms, played
+from a3c import check_terms, rollout_of
 
 
 def test_gaussian_entropy__of_each_entry(ask):
@@ -31,6 +31,6 @@ def test_a3c_loss__term_by_term(ask):
     numbers = torch.tensor([0.2, 1, -1, 2, 0, 0.5, -0.4, 1.5]).repeat(3).reshape(4, 2, 3)
     means, variances = numbers.clone().requires_grad_(), (numbers.flip(0) + 1.4).requires_grad_()
     policy = {"means": means, "variances": variances, "actions": 1.5 * numbers.flip(2)}
-    rollout = ask.script.Rollout(observations=None, terminal=None, **policy, **played())
+    rollout = rollout_of(ask, **policy)
     rollout.values.requires_grad_()
     check_terms(ask, rollout, ["means", "variances"])

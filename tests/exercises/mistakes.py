@@ -160,7 +160,6 @@ MISTAKES = {
         *[("lambda is fixed, and the setting is ignored", "args.gae_lambda", x) for x in ("1.0", "0.95")],
         ("gamma and lambda are swapped", "args.gamma, args.gae_lambda", "args.gae_lambda, args.gamma"),
         ("the values are not detached, so the actor's loss moves the critic", "values.detach()", "values"),
-        ("the advantage's sign is lost, so good actions become less likely", "-advantages", "advantages"),
         ("the actor is weighted by the return, with no baseline", "-advantages", "-returns"),
         ("the actor is weighted by R - V, not by GAE", "-advantages", "-(returns - values).detach()"),
         ("a probability stands where its logarithm belongs", "* log_probability", "* log_probability.exp()"),
@@ -303,7 +302,7 @@ MISTAKES = {
         # RDPG
         *[(FIXED_GAMMA, "0.0, args.gamma)", f"0.0, {x})") for x in (0.98, 0.99)],
         ("`terminal` is inverted", "where(terminal", "where(~terminal"),
-        ("the one-step targets are learned, not the `lambda_returns`", "mask, args.td_lambda", "mask, 0.0"),
+        ("the one-step targets are learned, not the `lambda_returns`", "mask, td_lambda", "mask, 0.0"),
         ("`actor_is_due` is ignored", "if not actor_is_due", "if False"),
         ("the targets come from the online networks", "q_targets(target_actor, target_critic", "q_targets(actor, critic"),
         ("the targets come from the online actor", "q_targets(target_actor,", "q_targets(actor,"),

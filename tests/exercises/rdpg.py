@@ -38,7 +38,7 @@ def after_updates(ask, penalty=0.0, times=1, step=1500):
         mask=torch.tensor([[True, False], [True, True], [True, False]]),
     )
     flags = "--gamma 0.7 --no-normalize --reward-scale 0.8 --critic-lr 0.5 --actor-lr 0.2 "
-    flags += "--total-steps 15000 --huber-threshold 1.2 --td-lambda 0.4"
+    flags += "--total-steps 15000 --huber-threshold 1.2 --td-lambda 0.8 --noise-decay-over 1000"
     args = ask.settings(f"{flags} --target-tau 0.3 --action-penalty {penalty}")
     before = [network.w.detach().clone() for network in networks]
     for _ in range(times):

@@ -147,7 +147,7 @@ def test_continuous_loss_is_summed_over_time_and_action_dimensions():
     ones, values = torch.ones(2, 3, 4), torch.ones(2, 3, requires_grad=True)  # T 2, N 3, A 4
     zeros = torch.zeros(2, 3)
     ended = zeros + 3, zeros.bool(), zeros, zeros[0]
-    rollout = continuous.Rollout(ones, 0 * ones, ones, values, ones, *ended, terminal=None)
+    rollout = continuous.Rollout(ones, 0 * ones, ones, values, ones, *ended, None, None)
     flags = "--entropy-loss-coefficient 0.5 --critic-loss-coefficient 5"
     loss, _ = continuous.a3c_loss(rollout, continuous.parse_args(flags.split()))
     assert loss.item() == pytest.approx(2 * (2 * 4 * 1.4189 + 2.5 * 4 - 0.5 * 4 * 1.4189), 1e-4)
@@ -159,7 +159,7 @@ def test_discrete_loss_is_summed_over_time():
     logits, values = torch.zeros(2, 3, 2, requires_grad=True), torch.ones(2, 3, requires_grad=True)
     zeros = torch.zeros(2, 3)
     ended = zeros + 3, zeros.bool(), zeros, zeros[0]
-    rollout = discrete.Rollout(logits, values, zeros.long(), *ended)
+    rollout = discrete.Rollout(logits, values, zeros.long(), *ended, *[None] * 4)
     loss, _ = discrete.a3c_loss(rollout, discrete.parse_args(["--preset", "classic"]))
     assert loss.item() == pytest.approx(2 * (2 * math.log(2) + 0.25 * 4 - 0.01 * math.log(2)))
     loss.backward()

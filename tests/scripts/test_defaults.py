@@ -29,6 +29,11 @@ def test_double_dqn_leaves_a_bet_whose_loss_is_rare(capsys):
     assert score_after("ddqn_atari", 50_000, task("Gamble"), capsys) > -3, "betting scores -20"
 
 
+def test_rdpg_leaves_it_too(capsys):
+    """Without weight decay its critic memorises each loss, and takes a new bet to be safe."""
+    assert score_after("rdpg", 9_000, task("Gamble", continuous=True), capsys) > -3
+
+
 @pytest.mark.parametrize(
     ("script", "glitch"),
     [

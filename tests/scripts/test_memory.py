@@ -124,8 +124,8 @@ def test_rdpgs_gradient_reaches_memory_steps_back_within_an_episode(monkeypatch)
 @pytest.mark.parametrize("reach", [0, 32, 100])
 def test_rdpgs_long_windows_hold_no_more_steps_than_its_short_ones(reach):
     args = rdpg.parse_args(["--memory-steps", str(reach)])
-    cycle = [rdpg.windows_at(step, args) for step in range(3, 15, 3)]
-    assert sorted(length for _, length, _ in cycle) == [12, 12, 12, 12 + reach]
+    cycle = [rdpg.windows_at(step, args) for step in range(3, 12, 3)]
+    assert sorted(length for _, length, _ in cycle) == [12, 12, 12 + reach]
     assert all(450 < windows * (length + context) <= 512 for windows, length, context in cycle)
 
 

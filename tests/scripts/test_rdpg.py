@@ -78,10 +78,25 @@ def test_lambda_returns_weigh_the_n_step_returns_and_stop_at_the_padding():
     assert found[:3].tolist() == pytest.approx([first, 0.75 * 12 + 0.25 * 14, 24])
 
 
-def test_the_critic_learns_the_lambda_returns():
+@pytest.mark.parametrize(("step", "differs"), [(1_000, False), (9_000, True)])
+def test_the_critic_learns_the_lambda_returns_as_the_noise_falls(step, differs):
     parts, sequences = agent(), batch()
-    losses = [update(copy.deepcopy(parts), sequences, "--td-lambda", x) for x in "01"]
-    assert losses[0]["critic_loss"] != pytest.approx(losses[1]["critic_loss"])
+    losses = [update(copy.deepcopy(parts), sequences, "--td-lambda", x, step=step) for x in "01"]
+    assert (losses[0]["critic_loss"] != pytest.approx(losses[1]["critic_loss"])) == differs
+
+
+@pytest.mark.parametrize(
+    ("explained", "step", "left"),
+    [(1, 0, 0.8), (0.9, 7_500, 0.9), (0.75, 20_000, 0.95), (1, 20_000, 1)],
+)
+def test_the_critics_matrices_decay_while_data_are_few_or_noisy(explained, step, left):
+    critic = rdpg.Critic(SPACES, SMALL)
+    critic.history.embed.requires_grad_(False)
+    before = copy.deepcopy(critic.state_dict())
+    rdpg.decay_weights(critic, 0.2, explained, step)
+    for name, weight in critic.named_parameters():
+        decays = weight.ndim == 2 and "embed" not in name
+        assert torch.allclose(weight, before[name] * (left if decays else 1)), name
 
 
 def test_the_actor_and_the_targets_move_only_in_their_turn():
