@@ -11,7 +11,7 @@ ifneq ($(TORCH_INDEX),$(CHOSEN_INDEX))
 REMOVE_TORCH := $(BIN)/python -m pip uninstall --yes torch
 endif
 
-.PHONY: demo test lint check-source traps test-patches test-cuda test-slurm
+.PHONY: demo test lint check-source traps test-patches test-bugs test-cuda test-slurm
 
 # Train until the agent wins Pong, then film a game. If interrupted, it goes on where it was.
 demo: .venv/.installed
@@ -33,6 +33,10 @@ traps: check-source
 # Apply each example of docs/extending.md, and see it learn.
 test-patches: .venv/.installed-dev
 	$(BIN)/python -m pytest tests/checks/patch_checks.py
+
+# Train each script with each bug that tools/exercise.py --bug can plant, and see that it shows.
+test-bugs: .venv/.installed-dev
+	$(BIN)/python -m pytest --capture no --quiet tests/checks/bug_checks.py
 
 # Needs a GPU, and a torch with CUDA.
 test-cuda: .venv/.installed-dev

@@ -70,10 +70,10 @@ class AtariBatch(Envs):
         # Steps of FIRE, besides the one frame that the threaded emulator's own reset has.
         self.hold = 2 if sticky else int(has_mode)
 
-        buttons = self.emulator.buttons if has_mode else self.emulator.ale.get_action_set()
-        self.fire = buttons.index(Action.FIRE) if Action.FIRE in buttons else None
+        self.buttons = self.emulator.buttons if has_mode else self.emulator.ale.get_action_set()
+        self.fire = self.buttons.index(Action.FIRE) if Action.FIRE in self.buttons else None
         self.name, self.num_envs = args.env, num_envs
-        self.spaces = Spaces([stack, size, size], len(buttons), storage="uint8")
+        self.spaces = Spaces([stack, size, size], len(self.buttons), storage="uint8")
         stickiness = f"sticky actions {sticky}" if sticky else "no sticky actions"
         self.description = f"{args.env}: Atari {rom}, {FRAMES_PER_STEP} frames a step, {stickiness}"
         self.description += f"; --env-kwargs {options}" if options else ""

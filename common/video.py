@@ -23,7 +23,7 @@ def video_file(path: Path, fps: float) -> Iterator[Show]:
     import imageio_ffmpeg
 
     if path.suffix not in (".mp4", ".gif") or not path.parent.is_dir():
-        raise UsageError(f"--video {path}: name an .mp4 or a .gif in a folder that exists")
+        raise UsageError(f"cannot film to {path}: name an .mp4 or a .gif in a folder that exists")
     frames, is_gif = 0, path.suffix == ".gif"
     try:
         _ = is_gif or imageio_ffmpeg.get_ffmpeg_version()
@@ -66,15 +66,18 @@ def window(fps: float) -> Iterator[Show]:
         yield show
 
 
+def in_colour(env: Any) -> Any:
+    """The emulator cannot render. Given the same seed and actions, this twin plays along."""
+    twin, screen = copy.copy(env), {"img_height": 210, "img_width": 160, "grayscale": False}
+    twin.rows, twin.emulator = slice(None), env.make_emulator(**screen, stack_num=1)
+    return twin
+
+
 @contextlib.contextmanager
 def showing(env: Any, seed: int, video: Path | None, render: bool) -> Iterator[Any]:
     """Gives a `watch` for `play_episodes`, or None. A video takes the place of a window."""
     if env.spaces.atari and (video or render):
-        # The emulator cannot render. Given the same seed and actions, a twin plays along in colour.
-        screen = {"img_height": 210, "img_width": 160, "stack_num": 1, "grayscale": False}
-        twin = copy.copy(env)
-        twin.rows, twin.emulator = slice(None), env.make_emulator(**screen)
-        screens = twin.reset(seed)
+        screens = (twin := in_colour(env)).reset(seed)
 
         def watch(observation: np.ndarray, action: np.ndarray) -> None:
             """The game and, beside it, the newest frame that the agent sees."""

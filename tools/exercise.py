@@ -2,6 +2,9 @@
 
 python tools/exercise.py ddqn_atari.py -o homework
 python tools/exercise.py ddqn_atari.py -o answers --solved
+python tools/exercise.py ddqn_atari.py -o puzzle --bug 1
+
+With --bug the script is whole, but has one silent mistake to find.
 """
 
 import argparse
@@ -15,6 +18,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from tools.bundle import SCRIPTS, find_script
 from tools.bundling.source import ROOT, Source, common_for
+from tools.exercises.bugs import with_a_bug
 from tools.exercises.questions import EXERCISES, answers, functions_in, tests_of
 
 DEMONSTRATIONS = {  # flags under which the finished file learns, and what it then prints
@@ -121,7 +125,7 @@ def page(script: str) -> str:
     )
 
 
-def exercise(path: Path, solved: bool) -> dict[str, str]:
+def exercise(path: Path, solved: bool, bug: int | None = None) -> dict[str, str]:
     """The folder's files, by name. `path` is one of the scripts, or an edited copy."""
     source = Source(path)
     script = "".join(re.findall(r'(?m)^SCRIPT = "(\w+)"', source.text))
@@ -143,6 +147,8 @@ def exercise(path: Path, solved: bool) -> dict[str, str]:
     }
     files |= {f"common/{module.name}": read(module) for module in common_for(path).glob("*.py")}
     files["answers.json"] = answers(script, read(ROOT / file), code, files["conftest.py"])
+    if bug is not None:
+        return with_a_bug(script, files, bug)
     return files if solved else files | {file: blanked(code, EXERCISES[script])}
 
 
@@ -154,7 +160,9 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("script", type=Path, help=f"one of {', '.join(SCRIPTS)}, or your own copy")
     parser.add_argument("-o", "--out", type=Path, required=True, help="a new or empty folder")
-    parser.add_argument("--solved", action="store_true", help="leave the answers in")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--solved", action="store_true", help="leave the answers in")
+    add("--bug", type=int, metavar="SEED", help="plant a mistake, which the seed chooses")
     return parser
 
 
@@ -164,9 +172,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         path = find_script(args.script)
         if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
             raise ValueError(f"{args.out} exists and may hold someone's work. Name a new folder")
-        files = exercise(path, args.solved)
-        (args.out / "common").mkdir(parents=True, exist_ok=True)
+        files = exercise(path, args.solved, args.bug)
         for name, text in files.items():
+            (args.out / name).parent.mkdir(parents=True, exist_ok=True)
             with (args.out / name).open("x", encoding="utf-8", newline="\n") as file:
                 file.write(text)
     except (OSError, ValueError, SyntaxError) as error:

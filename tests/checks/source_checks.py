@@ -20,7 +20,7 @@ from traps import TRAPS, source_with
 
 from benchmarks import ablate
 from tools import bundle
-from tools.exercises import questions
+from tools.exercises import bugs, questions
 
 ABLATIONS = [(script, name) for script, all_ in ablate.INGREDIENTS.items() for name in all_]
 LAYERS = {"max-pooling": "MaxPool2d"}  # ingredients that torch calls otherwise
@@ -102,3 +102,12 @@ def test_a_bundle_passes_ruff(script):
     settings = "--config", ROOT / "pyproject.toml"
     for command in ["check"], ["format", "--check"]:
         subprocess.run([sys.executable, "-m", "ruff", *command, *settings, "."], check=True)
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_each_bug_can_be_planted_and_the_check_sees_it(script):
+    files = files_of(script, True)
+    for bug in bugs.BUGS[script]:
+        code, function = bugs.planted(script, files[f"{script}.py"], bug)
+        with pytest.raises(ValueError, match=f"fails the exercise's tests(?s:.*){function} was"):
+            questions.answers(script, files[f"{script}.py"], code, files["conftest.py"])

@@ -48,6 +48,8 @@ def test_every_command_parses(command, monkeypatch):
         program, *argv = argv
         if program == "mine.py":
             program = "ddqn_atari.py"
+        if program == "check.py":
+            program = "tools/exercises/student_check.py"
         assert (ROOT / program).is_file()
     assert all(
         (ROOT / word).is_file() for word in argv if re.match("pretrained/|tools/.*batch", word)
@@ -59,6 +61,8 @@ def test_every_command_parses(command, monkeypatch):
         parse_script(module, argv)
     elif module == "benchmarks.peer":
         assert len(argv) in (3, 4, 5)
+    elif module == "benchmarks.delays":
+        assert not argv
     elif module == "benchmarks.memory":
         suite.make_parser(memory.TASKS).parse_args(argv)
     elif module.startswith(("tools.", "benchmarks.")):
@@ -94,6 +98,13 @@ def test_the_example_of_ones_own_environment_trains_and_plays():
     assert bundle.main(["rdpg", "-o", "rdpg.py"]) == 0
     assert -2000 < float(python(example_file("make_env")).out.split()[-1]) < 0
     assert load(next(Path("runs").iterdir()))["step"] > 1000
+
+
+@pytest.mark.parametrize(("number", "least", "most"), [(0, 20, 26), (1, 7, 9), (2, 60, 500)])
+def test_the_first_steps_run_and_learn(number, least, most, capsys):
+    programs = re.findall(r"(?s)```python\n(.*?)```", read(ROOT / "docs" / "first_steps.md"))
+    exec(programs[number], {})
+    assert least < float(capsys.readouterr().out) <= most
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

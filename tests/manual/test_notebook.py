@@ -7,10 +7,10 @@ from helpers import ROOT
 from nbclient import NotebookClient
 
 
-def test_the_tour_is_stored_clean_and_shows_what_it_says():
+def test_the_tour_is_stored_with_its_outputs_and_shows_what_it_says():
     notebook = nbformat.read(ROOT / "tour.ipynb", as_version=4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    assert not any(cell.outputs or cell.execution_count for cell in cells)
+    assert cells[-1].outputs and (ROOT / "tour.ipynb").stat().st_size < 150_000
 
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": ROOT}}).execute()
     shown = [kind for cell in cells for output in cell.outputs for kind in output.get("data", {})]

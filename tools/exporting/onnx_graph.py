@@ -18,8 +18,7 @@ from torch import Tensor, nn
 from common.checkpoint import load_checkpoint
 from common.spaces import Spaces
 from common.utils import RunError, UsageError
-from tools.bundling.source import ROOT
-from tools.loading.scripts import load_script
+from tools.loading.scripts import load_agent
 
 Outputs = dict[str, Tensor]
 SURE_TORCH = "2.13"  # some earlier exporters fix the batch's size, or fail on an LSTM
@@ -160,14 +159,7 @@ def as_onnx(path: Path, edited: Path | None) -> bytes:
     script, spaces = checkpoint["script"], Spaces(**checkpoint["spaces"])
     if script not in STEPS:
         raise UsageError(f"{path} is a checkpoint of {script}.py, whose graph is not known here")
-    # Not by its bare name, which a file in the working directory could answer to.
-    _, names = load_script(edited or ROOT / f"{script}.py")
-    if "load_policy" not in names:
-        raise UsageError(f"--script {edited} has no load_policy. Name the script that trained it")
-    try:
-        network = names["load_policy"](path).network
-    except ValueError as error:  # a bundle has a UsageError of its own
-        raise UsageError(error) from error
+    network = load_agent(path, script, edited)[1].network
     step, state_size = STEPS[script]
     graph = Graph(step, network, spaces).eval()
 

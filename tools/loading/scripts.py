@@ -10,7 +10,7 @@ from typing import Any
 
 from common.utils import UsageError
 from tools.bundle import find_script
-from tools.bundling.source import common_for
+from tools.bundling.source import ROOT, common_for
 
 
 def load_script(name: str | Path) -> tuple[Path, dict[str, Any]]:
@@ -24,6 +24,18 @@ def load_script(name: str | Path) -> tuple[Path, dict[str, Any]]:
         return path, runpy.run_path(str(path))
     except Exception as error:
         raise UsageError(f"{name} does not load: {error!r}") from error
+
+
+def load_agent(path: Path, script: str, edited: Path | None) -> tuple[dict[str, Any], Any]:
+    """The global names of the script that trained a checkpoint, and the checkpoint's policy."""
+    # Not by its bare name, which a file in the working directory could answer to.
+    _, names = load_script(edited or ROOT / f"{script}.py")
+    if "load_policy" not in names:
+        raise UsageError(f"--script {edited} has no load_policy. Name the script that trained it")
+    try:
+        return names, names["load_policy"](path)
+    except ValueError as error:  # a bundle has a UsageError of its own
+        raise UsageError(error) from error
 
 
 @functools.cache
