@@ -75,7 +75,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--gamma", type=fraction, default=0.99, help="discount")
     add("--td-lambda", type=fraction, default=0.7, help="0 trusts Q', 1 the replayed rewards")
     add("--huber-threshold", type=positive, default=1_000.0, help="errors up to this are squared")
-    add("--weight-decay", type=non_negative, default=1.0, help="the critic's, at most")
+    add("--weight-decay", type=non_negative, help="the critic's: 1, or less for a long memory")
     add("--action-penalty", type=non_negative, default=0.01, help="on tanh inputs beyond +-1.5")
     add("--critic-lr", type=positive, default=3e-3, help="the critic's learning rate")
     add("--actor-lr", type=positive, default=2e-3, help="the actor's learning rate")
@@ -100,6 +100,8 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     args = parse_flags(parser, argv, SCRIPT, PRESETS)
     if args.reward_scale is None:
         args.reward_scale = 1.0 if args.normalize else 0.1
+    if args.weight_decay is None:  # a distant cue's gradient is faint, and decay would smother it
+        args.weight_decay = 32 / max(args.memory_steps, 32)
     if args.critic_warmup is None:  # best.pt has no critic, and a new one would mislead its actor
         new_critic = args.init_from and "critic" not in load_checkpoint(args.init_from)
         args.critic_warmup = 1_250 * args.train_every if new_critic else 0

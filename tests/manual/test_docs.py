@@ -28,7 +28,7 @@ def commands():
             yield from block.splitlines()
         yield from re.findall(r"`((?:python|make) [^`]+)`", read(page))
     for source in SOURCES:
-        yield from re.findall(r"(?m)^(?: *|As one file: )(python \S+\.py.*)$", read(source))
+        yield from re.findall(r"(?m)^(?: *|As one file: )(python [\w/]+\.py.*)$", read(source))
 
 
 def parse_script(script, argv):

@@ -158,7 +158,7 @@ def test_an_exercise_is_made_from_the_very_file_that_is_named(capsys):
 
 def test_a_planted_bug_is_checked_and_hinted_at_and_any_right_mend_passes(monkeypatch):
     monkeypatch.setitem(bugs.RUNS, "a2c_atari", flags := "--env CartPole-v1 --total-steps 1024")
-    assert exercise.main("a2c_atari.py -o . --bug 2".split()) == 0
+    assert exercise.main("a2c_atari.py -o . --bug 3".split()) == 0
     assert {path.name for path in Path("healthy").iterdir()} == {"monitor.csv", "progress.csv"}
     assert "Train first" in python("check.py", "--plot", code=1).err
     python("a2c_atari.py", *flags.split())
@@ -167,8 +167,8 @@ def test_a_planted_bug_is_checked_and_hinted_at_and_any_right_mend_passes(monkey
 
     told = python("check.py", code=1).err + Path("README.md").read_text("utf-8")
     told += python("check.py", "--hint", "1").out
-    assert "Not yet" in told and "n_step_returns" not in told and "next episode" not in told
+    assert "Not yet" in told and "n_step_returns" not in told and "bootstrap" not in told
     assert "n_step_returns" in python("check.py", "--hint", "2").out
-    assert "next episode" in python("check.py", "--hint", "3").out
+    assert "do not bootstrap" in python("check.py", "--hint", "3").out
     answer("a2c_atari", OTHER_ANSWERS["a2c_atari"])
     assert "Mended" in python("check.py").out
