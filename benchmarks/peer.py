@@ -76,10 +76,11 @@ def recurrent_ppo(_algorithm: str, env_id: str, seconds: str, seed: str) -> None
     start = time.monotonic()
     import sb3_contrib
     import torch
+    from gymnasium.wrappers import FlattenObservation  # its LSTM fails on a MultiDiscrete
     from stable_baselines3.common import env_util, evaluation, vec_env
 
     torch.set_num_threads(1)
-    envs = env_util.make_vec_env(env_id, n_envs=8, seed=int(seed))
+    envs = env_util.make_vec_env(env_id, n_envs=8, seed=int(seed), wrapper_class=FlattenObservation)
     model = sb3_contrib.RecurrentPPO(
         "MlpLstmPolicy",
         vec_env.VecNormalize(envs, norm_obs=False),
